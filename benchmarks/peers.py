@@ -1,0 +1,92 @@
+"""The Rust evaluators, each by its fastest route from the same tensors to COCO's summary figures."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from typing import Any
+
+import hotcoco
+import numpy as np
+import torch
+import ultrafast_pycocotools as ultrafast
+
+from benchmarks.workloads import Images
+
+
+def column(images: Images, key: str) -> np.ndarray:
+    return torch.cat([image[key] for image in images]).cpu().numpy()
+
+
+def image_ids(images: Images) -> np.ndarray:
+    return np.repeat(np.arange(len(images)), [image["labels"].shape[0] for image in images])
+
+
+def xywh(images: Images) -> np.ndarray:
+    boxes = column(images, "boxes").astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    return boxes
+
+
+def results_array(preds: Images) -> np.ndarray:
+    return np.column_stack([image_ids(preds), xywh(preds), column(preds, "scores"), column(preds, "labels")])
+
+
+def records(images: Images, **more: list[Any]) -> list[dict[str, Any]]:
+    """One COCO record for each object, with a field for each of `more`."""
+    columns = {"image_id": image_ids(images).tolist(), "category_id": column(images, "labels").tolist(), **more}
+    if "scores" in images[0]:
+        columns["score"] = column(images, "scores").tolist()
+    else:
+        columns["iscrowd"] = column(images, "iscrowd").tolist()
+        columns["id"] = list(range(1, len(columns["iscrowd"]) + 1))
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def dataset(target: Images, size: tuple[int, int] = (480, 640), **more: list[Any]) -> dict[str, Any]:
+    return {
+        "images": [{"id": index, "height": size[0], "width": size[1]} for index in range(len(target))],
+        "categories": [{"id": label, "name": str(label)} for label in np.unique(column(target, "labels")).tolist()],
+        "annotations": records(target, **more) if more else [],
+    }
+
+
+def box_fields(images: Images) -> dict[str, list[Any]]:
+    boxes = xywh(images)
+    return {"bbox": boxes.tolist(), "area": (boxes[:, 2] * boxes[:, 3]).tolist()}
+
+
+def silent(call: Callable[..., Any], *args: Any) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return call(*args)
+
+
+def evaluated(library: Any, truth: Any, results: Any, iou_type: str = "bbox", caps: list[int] | None = None) -> Any:
+    """Run a library that has pycocotools' interface."""
+    evaluator = library.COCOeval(truth, silent(truth.loadRes, results), iou_type)
+    if caps:
+        params = evaluator.params
+        params.maxDets = caps
+        evaluator.params = params
+    for step in (evaluator.evaluate, evaluator.accumulate, evaluator.summarize):
+        silent(step)
+    return evaluator
+
+
+def hotcoco_evaluator(preds: Images, target: Images, caps: list[int] | None = None) -> Any:
+    index = dataset(target)
+    columns = image_ids(target), column(target, "labels"), xywh(target)
+    truth = hotcoco.COCO.from_arrays(index["images"], index["categories"], *columns, iscrowd=column(target, "iscrowd"))
+    return evaluated(hotcoco, truth, results_array(preds), caps=caps)
+
+
+def hotcoco_boxes(preds: Images, target: Images, caps: list[int]) -> list[float]:
+    return list(hotcoco_evaluator(preds, target, caps).stats)
+
+
+def ultrafast_boxes(preds: Images, target: Images, caps: list[int]) -> list[float]:
+    truth = silent(ultrafast.COCO, dataset(target, **box_fields(target)))
+    return list(evaluated(ultrafast, truth, results_array(preds), caps=caps).stats)
+
+
+LIBRARIES = {"hotcoco": hotcoco, "ultrafast": ultrafast}
+BOX_PEERS = {"hotcoco": hotcoco_boxes, "ultrafast": ultrafast_boxes}

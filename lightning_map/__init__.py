@@ -1,0 +1,47 @@
+"""Exact, fast mean average precision for object detection, as a `torchmetrics.Metric`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_map import adapters, functional
+    from lightning_map.files import diagnose_files, evaluate_files
+    from lightning_map.metric import MeanAveragePrecision
+    from lightning_map.results.diagnosis import Diagnosis
+    from lightning_map.results.drawing import draw_mistakes
+    from lightning_map.results.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "Diagnosis",
+    "MeanAveragePrecision",
+    "Report",
+    "adapters",
+    "diagnose_files",
+    "draw_mistakes",
+    "evaluate_files",
+    "functional",
+]
+
+# Names load on first use, so that the command line pays for neither torchmetrics nor, for its help, torch.
+_HOMES = {
+    "Diagnosis": "results.diagnosis",
+    "MeanAveragePrecision": "metric",
+    "Report": "results.report",
+    "diagnose_files": "files",
+    "draw_mistakes": "results.drawing",
+    "evaluate_files": "files",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        return getattr(module, name) if name in _HOMES else module

@@ -1,0 +1,89 @@
+"""A model family's outputs and targets as the `(preds, target)` of `update`, with `xyxy` boxes in pixels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert
+
+__all__ = ["from_detr", "from_yolo"]
+
+_Batch = tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]
+
+
+def from_detr(outputs: Any, targets: Sequence[Mapping[str, Any]], *, sigmoid: bool = False, top_k: int = 100) -> _Batch:
+    """Convert a Hugging Face DETR model's raw outputs, and its image processor's `labels`.
+
+    Every query is kept, however low its score, and boxes and areas are scaled back to the original image.
+
+    Args:
+        outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
+        targets: For each image, `class_labels`, normalised `boxes` and `orig_size`; and if there are any, `image_id`,
+            `iscrowd`, and `area` with the resized image's `size`.
+        sigmoid: For the models without a no-object class, such as Deformable DETR and RT-DETR, whose detections are
+            the `top_k` best pairs of a query and a class.
+        top_k: See `sigmoid`.
+    """
+    logits, boxes = (
+        outputs[key] if isinstance(outputs, Mapping) else getattr(outputs, key) for key in ("logits", "pred_boxes")
+    )
+    if logits.shape[0] != len(targets):
+        raise ValueError(f"The outputs are for {logits.shape[0]} images, but there are {len(targets)} targets")
+    logits, boxes = logits.detach().float(), boxes.detach()
+    if sigmoid:
+        scores, pairs = logits.sigmoid().flatten(1).topk(min(top_k, logits.shape[1] * logits.shape[2]))
+        labels = pairs % logits.shape[2]
+        boxes = boxes.gather(1, (pairs // logits.shape[2])[..., None].expand(-1, -1, 4))
+    else:
+        scores, labels = logits.softmax(-1)[..., :-1].max(-1)
+
+    preds, target = [], []
+    for index, image in enumerate(targets):
+        for key in {"class_labels", "boxes", "orig_size"}.difference(image):
+            raise ValueError(f"Image {index} of the batch: targets[{index}][{key!r}] is missing")
+        size = torch.as_tensor(image["orig_size"], device=boxes.device)
+        preds.append({"boxes": _in_pixels(boxes[index], size), "scores": scores[index], "labels": labels[index]})
+        truth = {"boxes": _in_pixels(image["boxes"], size), "labels": image["class_labels"]}
+        truth |= {key: image[key] for key in ("image_id", "iscrowd") if key in image}
+        if "area" in image and "size" in image:
+            resized = torch.as_tensor(image["size"], device=boxes.device)
+            truth["area"] = image["area"] * (size.prod() / resized.prod()).to(image["area"].device)
+        target.append(truth)
+    return preds, target
+
+
+def from_yolo(
+    detections: Sequence[Tensor], targets: Tensor | Mapping[str, Any], image_size: int | Sequence[int]
+) -> _Batch:
+    """Convert what YOLO's non-maximum suppression returns, and the batch's labels.
+
+    Args:
+        detections: For each image `[n, 6]`: `x1, y1, x2, y2` in pixels of the network's input, confidence, class.
+        targets: YOLOv5's `[m, 6]`: image index, class, normalised `cx, cy, w, h`. Or an Ultralytics batch, which has
+            those as `batch_idx`, `cls` and `bboxes`.
+        image_size: The network input's `(height, width)`, or its side if it is square.
+    """
+    if isinstance(targets, Mapping):
+        targets = torch.cat([targets["batch_idx"].view(-1, 1), targets["cls"].view(-1, 1), targets["bboxes"]], 1)
+    for name, rows in [("targets", targets), *((f"detections[{i}]", rows) for i, rows in enumerate(detections))]:
+        if not isinstance(rows, Tensor) or rows.shape[1:] != (6,):
+            raise ValueError(f"`{name}` must be a tensor of shape (N, 6), got {getattr(rows, 'shape', type(rows))}")
+    image = targets[:, 0].long()
+    counts = image.clamp(-1, len(detections)).add(1).bincount(minlength=len(detections) + 2).tolist()
+    if counts[0] or counts[-1]:
+        raise ValueError(f"`targets` has image indices outside the {len(detections)} images of `detections`")
+    targets = targets[image.argsort(stable=True)]
+    size = torch.as_tensor(image_size, device=targets.device).expand(2)
+    boxes, labels = _in_pixels(targets[:, 2:], size).split(counts[1:-1]), targets[:, 1].long().split(counts[1:-1])
+    return (
+        [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5].long()} for rows in detections],
+        [{"boxes": own_boxes, "labels": own_labels} for own_boxes, own_labels in zip(boxes, labels, strict=True)],
+    )
+
+
+def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:
+    """Normalised `cxcywh` `[n, 4]` as `xyxy` in an image of `size` (height, width), in at least float32."""
+    boxes = boxes.reshape(-1, 4).to(torch.promote_types(boxes.dtype, torch.float32))
+    corners: Tensor = box_convert(boxes, "cxcywh", "xyxy")
+    return corners * size.flip(0).repeat(2).to(boxes.device)

@@ -1,0 +1,42 @@
+"""The full matrix of overlaps in every group, for the extended summary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.records import ImageRows
+from lightning_map.segments import argsort, refine, take, where
+
+Matrices = dict[tuple[int, int], Tensor | list[float]]
+
+
+@dataclass(frozen=True)
+class Overlaps(ImageRows):
+    """One row for each pair. A group's rows are its `[detections, truths]` matrix, which has `width` columns."""
+
+    label: Tensor
+    width: Tensor
+    overlap: Tensor
+
+    @classmethod
+    def of(cls, assignment: Assignment) -> "Overlaps":
+        ranking, truths = assignment.ranking, assignment.instances.truths
+        edges = assignment.edges(0.0, with_broken=True)
+        image = take(truths.image, edges.truth)
+        order = refine(argsort(edges.place, ranking.order.shape[0]), image, assignment.instances.image_count)
+        edges = edges.select(order)
+        label = take(ranking.classes.labels, take(ranking.classes.of_truth, edges.truth))
+        width = edges.place.unique_consecutive(return_counts=True)[1]
+        return cls(take(image, order), label, width.repeat_interleave(width), edges.overlap.float())
+
+    def matrices(self, images: int, labels: list[int], device: torch.device) -> Matrices:
+        """As pycocotools has them: by `(image, label)`, with an empty list where either side has no objects."""
+        matrices: Matrices = {(image, label): [] for image in range(images) for label in labels}
+        keys = torch.stack([self.image, self.label, self.width], 1)
+        first = where(torch.cat([keys.new_ones(min(1, len(self))), keys.diff(dim=0).any(1)]))
+        blocks = self.overlap.to(device).tensor_split(first[1:].tolist())
+        for (image, label, width), block in zip(take(keys, first).tolist(), blocks, strict=False):
+            matrices[image, label] = block.view(-1, width)
+        return matrices

@@ -1,0 +1,95 @@
+"""Counts, precision, recall and F1 as the confidence threshold comes down, at one IoU threshold."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_map.engine.lanes import Lanes
+from lightning_map.engine.records import Records
+from lightning_map.segments import descending, offsets, owners, run_starts, take, where
+
+GRID_POINTS = 1000
+_SMOOTHING = 101
+_FIXED_POINT = 1 << 40  # sums of F1 in integers do not depend on their order
+
+
+class Sweep:
+    """The true and false positives of `K` classes, each class by descending score."""
+
+    def __init__(self, records: Records, lanes: Lanes, threshold: int) -> None:
+        hit, counted = records.outcomes(lanes, threshold)
+        place = where(counted)
+        self.truths = records.truth_counts(lanes)[0]
+        self.starts = torch.searchsorted(place, records.class_starts)
+        #: `[n]` each: the score and class of a positive, and the positives and hits of its class up to it.
+        self.score = take(records.detections.score, place)
+        self.class_index = owners(self.starts.diff().int(), place.shape[0])
+        self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
+        self.kept -= take(self.starts.int(), self.class_index)
+        running = pad(take(hit, place), (1, 0)).cumsum(0, dtype=torch.int32)
+        self.hits = running[1:] - take(take(running, self.starts), self.class_index)
+
+    def grid(self) -> Tensor:
+        """`[GRID_POINTS]` ascending confidences that cover [0, 1] and every finite score."""
+        low, high = pad(self.score.nan_to_num(0, 0, 0), (0, 1)).aminmax()
+        steps = torch.arange(GRID_POINTS, dtype=torch.float64, device=self.score.device) * (1 / (GRID_POINTS - 1))
+        return steps * (high.clamp(min=1) - low) + low
+
+    def counts(self, confidences: Tensor) -> tuple[Tensor, Tensor]:
+        """`[K, Q]` each: the positives and the hits that score at least each of the ascending `confidences` `[Q]`."""
+        width = confidences.shape[0] + 1
+        passed = torch.bucketize(self.score.to(confidences.dtype), confidences, right=True)
+        cells = passed.add_(self.class_index, alpha=width).bincount(minlength=self.truths.shape[0] * width)
+        kept = self.starts.diff()[:, None] - cells.view(-1, width).cumsum(1)[:, :-1]
+        return kept, self._at(self.hits, kept).long()
+
+    def best_confidence(self) -> float:
+        """The score to cut at for the highest mean F1; NaN if nothing is ever found."""
+        fixed = (self._f1() * _FIXED_POINT).long()
+        gains = fixed - fixed.roll(1) * (self.kept > 1)
+        order = descending(self.score)
+        score = take(self.score, order)
+        totals = offsets(take(gains, order))
+        totals[1:] *= run_starts(score).roll(-1)  # a threshold cannot part equal scores
+        best = int(totals.argmax())
+        return float(score[best - 1]) if best else torch.nan
+
+    def best_confidence_per_class(self) -> Tensor:
+        """`[K]` float64: the score to cut at for each class's highest F1; NaN for a class that is never found."""
+        f1 = self._f1() * (run_starts(self.score) | (self.kept == 1)).roll(-1)
+        index = self.class_index.long()
+        best = f1.new_zeros(self.truths.shape).scatter_reduce_(0, index, f1, "amax")
+        top = where((f1 == take(best, index)) & (f1 > 0))
+        scores = take(self.score, top).double()
+        return best.fill_(torch.nan).scatter_reduce_(0, take(index, top), scores, "amax", include_self=False)
+
+    def interpolated(self, confidences: Tensor) -> tuple[Tensor, Tensor]:
+        """`[K, Q]` each: precision and recall as YOLO reads them, linear between one positive's score and the next."""
+        kept, hits = self.counts(confidences)
+        total = self.starts.diff()[:, None]
+        following = (kept + 1).minimum(total)
+        score, next_score = (self._at(self.score, count).double() for count in (kept, following))
+        share = ((score - confidences) / (score - next_score)).nan_to_num_(0, 0, 0).mul_(kept > 0)
+        hits, next_hits = hits.double(), self._at(self.hits, following).double()
+        precision = torch.lerp((hits / kept).nan_to_num_(1.0), next_hits / following, share)
+        return precision.masked_fill_(total == 0, 0), hits.lerp_(next_hits, share).div_(self.truths[:, None])
+
+    def _f1(self) -> Tensor:
+        return (2 * self.hits).double().div_(take(self.truths.int(), self.class_index).add_(self.kept))
+
+    def _at(self, values: Tensor, kept: Tensor) -> Tensor:
+        """`[K, Q]`: the value at each class's last kept positive, or 0 where none is kept."""
+        index = (self.starts[:-1, None] + kept).mul_(kept > 0)
+        return take(pad(values, (1, 0)), index.view(-1)).view(kept.shape)
+
+
+def f1_score(precision: Tensor, recall: Tensor) -> Tensor:
+    """Their harmonic mean: 0 where both are 0, NaN where either is."""
+    return 2 * precision * recall / (precision + recall).clamp(min=1e-300)
+
+
+def smoothed_peak(curve: Tensor) -> int:
+    """Where a `[Q]` curve peaks under YOLO's moving average."""
+    margin = _SMOOTHING // 2
+    extended = torch.cat([curve[:1].expand(margin), curve, curve[-1:].expand(margin)])
+    return int(extended.unfold(0, _SMOOTHING, 1).sum(1).argmax())

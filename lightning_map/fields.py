@@ -1,0 +1,147 @@
+"""One field of many per-image mappings as one tensor, checked from shapes and types alone."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Images = Sequence[Mapping[str, Any]]
+
+_IMAGE_LEVEL_KEYS = {"image_id", "neg_category_ids", "not_exhaustive_category_ids"}
+_HINTS = {
+    "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
+    "cls": "; `adapters.from_yolo` converts YOLO batches",
+}
+_NO_INTEGERS = torch.empty(0, dtype=torch.int64, device="cpu")
+_dtype_of = attrgetter("dtype")
+
+
+class Side:
+    """The predictions or the targets of one batch. `counts` has the number of objects in each image."""
+
+    def __init__(self, name: str, images: Images) -> None:
+        self.name = name
+        self.images = images
+        self._zeros: Tensor | None = None
+        self.labels, self.counts = self.integers("labels")
+
+    def integers(self, key: str, optional: bool = False) -> tuple[Tensor, list[int]]:
+        """A 1-D integer field of any length, and that length in each image. An absent optional field is empty."""
+        with suppress(LookupError, TypeError, ValueError, RuntimeError):
+            values = [image[key] for image in self.images]
+            joined = torch.cat(values)
+            if joined.dtype is torch.int64 and joined.ndim == 1 and type(joined) is Tensor:
+                return joined, list(map(Tensor.numel, values))
+        values = [
+            _NO_INTEGERS if optional and key not in image else self.tensor(index, key)
+            for index, image in enumerate(self.images)
+        ]
+        for index, value in enumerate(values):
+            if value.numel() and value.is_floating_point():
+                self.refuse(index, key, f"must be integers, got {value.dtype}")
+            if value.numel() and value.ndim != 1:
+                self.refuse(index, key, f"must have shape (N,), got {tuple(value.shape)}")
+        return join([value.reshape(-1).long() for value in values], torch.int64), list(map(Tensor.numel, values))
+
+    def column(self, key: str, *shape: int, optional: bool = False) -> Tensor:
+        """The field `key` of every object, `[sum(counts), *shape]`, as a copy. An absent optional field is zero."""
+        if optional and not any([key in image for image in self.images]):  # noqa: C419 (a list is faster)
+            return self._absent(shape)
+        # Well-formed tensors pass without a Python step per image; anything else takes the careful way below.
+        with suppress(LookupError, TypeError, ValueError, RuntimeError):
+            values = [image[key] for image in self.images]
+            joined = torch.cat(values)
+            size = joined.stride(0)
+            expected = [count * size for count in self.counts] if shape else self.counts
+            if (
+                joined.shape[1:] == shape
+                and list(map(Tensor.numel, values)) == expected
+                and len(set(map(_dtype_of, values))) == 1
+                and type(joined) is Tensor
+                and not joined.is_complex()
+            ):
+                return joined
+        values = [self._checked(index, key, shape, optional) for index in range(len(self.images))]
+        return join(values).reshape(-1, *shape)
+
+    def get(self, index: int, key: str) -> Any:
+        """A required field of one image. A target that only names its image has no objects."""
+        image = self.images[index]
+        if not isinstance(image, Mapping):
+            raise ValueError(
+                f"Image {index} of the batch: {self.name}[{index}] must be a mapping such as "
+                f"{{'boxes': ..., 'labels': ...}}, got {type(image).__name__}"
+            )
+        if key in image:
+            return image[key]
+        if self.name == "target" and "image_id" in image and _IMAGE_LEVEL_KEYS.issuperset(image):
+            return []
+        hint = next((hint for other, hint in _HINTS.items() if other in image), "")
+        self.refuse(index, key, f"is missing; the keys are {list(image)}{hint}")
+
+    def tensor(self, index: int, key: str) -> Tensor:
+        """A required field of one image, given as a tensor, an array or a list, as a plain tensor."""
+        value = self.get(index, key)
+        try:
+            tensor = value.as_subclass(Tensor) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        except (TypeError, ValueError):
+            self.refuse(index, key, f"must be a tensor of numbers, got {type(value).__name__}")
+        if tensor.is_complex():
+            self.refuse(index, key, f"must be real numbers, got {tensor.dtype}")
+        return tensor
+
+    def check_length(self, index: int, key: str, length: int) -> None:
+        if length != self.counts[index]:
+            self.refuse(index, key, f"has length {length}, but 'labels' has length {self.counts[index]}")
+
+    def refuse(self, index: int, key: str, problem: str) -> NoReturn:
+        raise ValueError(f"Image {index} of the batch: {self.name}[{index}][{key!r}] {problem}")
+
+    def _checked(self, index: int, key: str, shape: tuple[int, ...], optional: bool) -> Tensor:
+        if optional and self.images[index].get(key) is None:
+            return self.labels.new_zeros((self.counts[index], *shape), dtype=torch.bool)
+        value = self.tensor(index, key)
+        if not value.numel():
+            value = value.reshape(0, *shape)
+        if value.ndim == 0 or value.shape[1:] != shape:
+            wanted = f"(N, {', '.join(map(str, shape))})" if shape else "(N,)"
+            self.refuse(index, key, f"must have shape {wanted}, got {tuple(value.shape)}")
+        self.check_length(index, key, value.shape[0])
+        return value
+
+    def _absent(self, shape: tuple[int, ...]) -> Tensor:
+        if self._zeros is None:
+            self._zeros = torch.zeros_like(self.labels, dtype=torch.bool)
+        return self._zeros.new_zeros((self._zeros.shape[0], *shape)) if shape else self._zeros
+
+
+def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tensor:
+    """Concatenate tensors of any types and devices, losing nothing: `torch.cat` would put int64 into float16."""
+    if not parts:
+        return torch.empty(0, dtype=empty_dtype, device="cpu")
+    if len({(part.dtype, part.device) for part in parts}) > 1:
+        device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
+        parts = [part for part in parts if part.numel()] or parts[:1]
+        dtypes = {part.dtype for part in parts}
+        widest = torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
+        dtype = dtypes.pop() if len(dtypes) == 1 else widest
+        if device.type == "mps" and dtype == torch.float64:
+            device = torch.device("cpu")
+        parts = [part.to(device, dtype, non_blocking=device.type != "cpu") for part in parts]
+    with torch.autocast("cuda" if parts[0].is_cuda else "cpu", enabled=False):
+        return torch.cat(parts)
+
+
+def on_host(values: Sequence[Any]) -> Tensor:
+    """Python integers, or rows of them, as an int64 tensor in host memory."""
+    return torch.from_numpy(np.array(values, dtype=np.int64))
+
+
+def widen(values: Tensor) -> Tensor:
+    """`values` as float32 or float64, whichever holds them exactly."""
+    exact_in_float32 = values.element_size() <= 2 or values.dtype == torch.float32
+    return values.to(torch.float32 if exact_in_float32 else torch.float64)

@@ -1,0 +1,87 @@
+"""What the engine needs to know about a shape."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from lightning_map.fields import Side
+from lightning_map.instances import Instances
+from lightning_map.protocols import Protocol
+from lightning_map.settings import Settings
+
+YOLO_EPSILON = 1e-7
+
+
+class Geometry(ABC):
+    """The shapes of `N` detections and `G` truths. Building one checks their values."""
+
+    #: `[N]` float64 sizes for the area ranges. NaN lies in every range.
+    detection_areas: Tensor
+    #: `[G]` float64 sizes, for the truths that come without an `area`.
+    truth_areas: Tensor
+    #: `[4, G]` float64 `x1, y1, x2, y2` of the upright box round each truth.
+    truth_extents: Tensor
+    #: `[N]`, if there are any: detections that are not finite, and so match nothing.
+    broken: Tensor | None = None
+    #: `[G]`, if the shape has any such: truths that are no miss.
+    unlabelled: Tensor | None = None
+
+    @staticmethod
+    @abstractmethod
+    def read(detections: Side, truths: Side, settings: Settings) -> dict[str, Tensor]:
+        """Check one batch and return the columns to keep."""
+
+    @abstractmethod
+    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None: ...
+
+    @abstractmethod
+    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
+        """The float64 overlap `[P]` of the pairs `detection[i], truth[i]`.
+
+        Where `region` `[P]` holds, it is the share of the detection that lies in the truth. An overlap below `least`
+        may be given as 0.
+        """
+
+    def windows(self, least: float) -> Tensor | None:
+        """`[4, G]` float32 corners: only a detection whose anchor lies between them can overlap the truth by `least`.
+
+        `None` has the engine try every pair.
+        """
+        return None
+
+    def anchors(self, detection: Tensor) -> tuple[Tensor, Tensor]:
+        """The float32 `x` and `y` `[n]` of the given detections, for a geometry that has `windows`."""
+        raise NotImplementedError
+
+
+def ratio(shared: Tensor, detection_area: Tensor, truth_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:
+    """IoU from areas `[P]`, or the detection's share where `region` holds; 0 where nothing is shared."""
+    if protocol.arithmetic == "yolo":
+        shared = shared.float()
+        whole = (detection_area.float() + truth_area.float()).sub_(shared).add_(YOLO_EPSILON)
+    else:
+        whole = torch.where(region, detection_area, (detection_area + truth_area).sub_(shared))
+    return (shared / whole).nan_to_num_(0.0).double()
+
+
+def could_reach(
+    extents: tuple[Tensor, Tensor], areas: tuple[Tensor, Tensor], region: Tensor, least: float, protocol: Protocol
+) -> Tensor:
+    """Whether pairs could overlap by `least`, judging by their upright extents `[4, P]` and their areas `[P]`."""
+    most = shared_area(*extents).double().minimum(torch.minimum(*areas))
+    return (ratio(most, *areas, region, protocol) >= least * (1 - 1e-6)) & (most > 0)
+
+
+def shared_area(first: Tensor, second: Tensor, extra_side: int = 0) -> Tensor:
+    """The area `[P]` common to pairs of upright boxes, each `[4, P]` corners."""
+    sides = torch.minimum(first[2:4], second[2:4]).sub_(torch.maximum(first[:2], second[:2]))
+    if extra_side:
+        sides += extra_side
+    sides.clamp_(min=0)
+    return sides[0] * sides[1]
+
+
+def columns_at(table: Tensor, index: Tensor) -> Tensor:
+    """`table[:, index]` of a `[rows, n]` table, several times faster."""
+    return table.gather(1, index.long().expand(table.shape[0], -1))

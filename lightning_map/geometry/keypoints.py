@@ -1,0 +1,92 @@
+"""Keypoints, compared by object keypoint similarity (OKS)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_map.fields import Side, widen
+from lightning_map.geometry.base import YOLO_EPSILON, Geometry
+from lightning_map.geometry.boxes import box_areas, check_truths, corners_and_sides, find_broken, read_boxes
+from lightning_map.instances import Instances
+from lightning_map.protocols import Protocol
+from lightning_map.segments import chunk_size, take, where
+from lightning_map.settings import Settings
+
+_YOLO_BOX_FILL = 0.53  # the share of its box that a person is taken to cover
+
+
+class Keypoints(Geometry):
+    @staticmethod
+    def read(detections: Side, truths: Side, settings: Settings) -> dict[str, Tensor]:
+        return {
+            "pred_keypoints": _read_keypoints(detections, len(settings.sigmas)),
+            "target_keypoints": _read_keypoints(truths, len(settings.sigmas)),
+            "pred_boxes": read_boxes(detections, settings, optional=True),
+            "target_boxes": read_boxes(truths, settings),
+        }
+
+    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
+        self.points = widen(instances.column("pred_keypoints"))
+        self.broken = find_broken(self.points[..., :2])
+        self.detection_areas = self._detection_areas(widen(instances.column("pred_boxes")), settings.box_format)
+
+        boxes = widen(instances.column("target_boxes"))
+        self.truth_extents, sides = corners_and_sides(boxes, settings.box_format)
+        check_truths(instances, boxes, sides, settings.box_format)
+        self.truth_areas = sides[0] * sides[1]
+        truths = instances.column("target_keypoints").double()
+        labelled = truths[..., 2] > 0
+        points = truths[..., :2].permute(2, 0, 1).where(labelled, 0.0)
+        bad = ~points.isfinite().all(0).all(1)
+        if bad.any():
+            instances.refuse_truths(bad, truths, "has a labelled keypoint that is not finite")
+
+        # A keypoint's target is a rectangle: a point if labelled, and three times the box for a person with no labels.
+        self.low = self.high = points.contiguous()
+        if protocol.arithmetic == "yolo":
+            self.scale = self.truth_areas * _YOLO_BOX_FILL + YOLO_EPSILON
+            self.counts = labelled.sum(1).double() + YOLO_EPSILON
+        else:
+            self.unlabelled = ~labelled.any(1)
+            nobody = self.unlabelled[:, None]
+            self.low = torch.where(nobody, (self.truth_extents[:2] - sides)[..., None], self.low)
+            self.high = torch.where(nobody, (self.truth_extents[:2] + 2 * sides)[..., None], self.high)
+            labelled = labelled | nobody
+            given = instances.truths.area
+            self.scale = torch.where(given > 0, given, self.truth_areas) + math.ulp(1.0)
+            self.counts = labelled.sum(1).double()
+        self.weights = labelled.double()
+        self.variances = (2 * truths.new_tensor(settings.sigmas)) ** 2
+
+    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
+        size = max(1, chunk_size(detection.device) // (4 * self.points.shape[1]))
+        return torch.cat(
+            [self._similarity(*pairs) for pairs in zip(detection.split(size), truth.split(size), strict=True)]
+        )
+
+    def _similarity(self, detection: Tensor, truth: Tensor) -> Tensor:
+        points = take(self.points, detection)
+        x, y = (points[..., axis].double() for axis in (0, 1))
+        for axis, coordinate in enumerate((x, y)):
+            coordinate.sub_(coordinate.clamp(take(self.low[axis], truth), take(self.high[axis], truth))).square_()
+        error = x.add_(y).div_(self.variances).div_(take(self.scale, truth)[:, None]).mul_(-0.5)
+        # Far below any threshold, and exp is slow where it underflows.
+        closeness = error.clamp_(min=-100).exp_().mul_(take(self.weights, truth))
+        return closeness.sum(1).div_(take(self.counts, truth)).nan_to_num_(0.0)
+
+    def _detection_areas(self, boxes: Tensor, box_format: str) -> Tensor:
+        """The area of the predicted box, or without one, of the rectangle round the keypoints."""
+        areas = box_areas(boxes, box_format, None)
+        boxless = where(areas == 0)
+        x, y = take(self.points, boxless).permute(2, 0, 1)[:2].contiguous()
+        areas[boxless] = (x.amax(1).double() - x.amin(1)) * (y.amax(1).double() - y.amin(1))
+        return areas if self.broken is None else areas.masked_fill_(self.broken, math.nan)
+
+
+def _read_keypoints(side: Side, count: int) -> Tensor:
+    try:
+        return side.column("keypoints", count, 3)
+    except ValueError as error:
+        hint = f". Each of {count} keypoints is (x, y, visibility); for another skeleton pass `keypoint_sigmas`"
+        raise ValueError(f"{error}{hint}") from None

@@ -1,0 +1,140 @@
+"""Rotated boxes and quadrilaterals, compared by polygon IoU or by ProbIoU.
+
+A polygon here is `[2, 4, n]` float64: the `x` and the `y` of four corners, in either direction.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_map.geometry.base import YOLO_EPSILON, Geometry, columns_at, could_reach, ratio
+from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes
+from lightning_map.instances import Instances
+from lightning_map.protocols import Protocol
+from lightning_map.segments import chunk_size, take, where
+from lightning_map.settings import Settings
+
+# Boxes whose extents do not meet have a ProbIoU below this.
+_PROBIOU_APART = 0.3
+
+
+class RotatedBoxes(Geometry):
+    read = staticmethod(Boxes.read)
+
+    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
+        self.protocol = protocol
+        self.rectangles = settings.box_format != "xyxyxyxy"
+        found, true = load_boxes(instances)
+        check_truths(instances, true, true.T[2:4] if self.rectangles else true.T[:0], settings.box_format)
+        self.broken = find_broken(found)
+        if self.broken is not None:
+            found = found.masked_fill(self.broken[:, None], 0)
+
+        self.polygons, self.truth_polygons = (polygons_of(boxes, settings.box_format) for boxes in (found, true))
+        self.extents, self.truth_extents = _extents(self.polygons), _extents(self.truth_polygons)
+        self.signed_areas, self.signed_truth_areas = _signed_areas(self.polygons), _signed_areas(self.truth_polygons)
+        if self.rectangles:  # exact, so that a 32 x 32 box is on the edge of its area range at any angle
+            self.detection_areas, self.truth_areas = (boxes[:, 2:4].double().prod(1).abs() for boxes in (found, true))
+        else:
+            self.detection_areas, self.truth_areas = self.signed_areas.abs(), self.signed_truth_areas.abs()
+        if self.broken is not None:
+            self.detection_areas.masked_fill_(self.broken, math.nan)
+
+    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
+        if self.protocol.rotated_overlap == "probiou":
+            return _probiou(_at(self.polygons, detection), _at(self.truth_polygons, truth))
+        extents = columns_at(self.extents, detection), columns_at(self.truth_extents, truth)
+        areas = take(self.detection_areas, detection), take(self.truth_areas, truth)
+        shared = torch.zeros_like(areas[0])
+        for near in where(could_reach(extents, areas, region, least, self.protocol)).split(
+            chunk_size(truth.device) // 32
+        ):
+            found, true = take(detection, near), take(truth, near)
+            direction = (take(self.signed_areas, found) * take(self.signed_truth_areas, true)).sign_()
+            area = _signed_shared_area(_at(self.polygons, found), _at(self.truth_polygons, true))
+            shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
+        return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
+
+    def windows(self, least: float) -> Tensor | None:
+        by_area = self.protocol.rotated_overlap == "polygon"
+        if least < (1e-6 if by_area else _PROBIOU_APART) or not self.extents.shape[1]:
+            return None
+        low, high = self.truth_extents[:2], self.truth_extents[2:]
+        margin = 1e-5 * (low.abs() + high.abs())
+        # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
+        if not (by_area and self.rectangles and least >= 0.5):
+            margin += (self.extents[2:] - self.extents[:2]).amax(1, keepdim=True) / 2
+        return torch.cat([low - margin, high + margin]).float()
+
+    def anchors(self, detection: Tensor) -> tuple[Tensor, Tensor]:
+        extents = columns_at(self.extents, detection)
+        x, y = ((extents[:2] + extents[2:]) / 2).float()
+        return x, y
+
+
+def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
+    """`[n, 5]` or `[n, 8]` boxes as polygons."""
+    corners = boxes.double()
+    if box_format != "xyxyxyxy":
+        from torchvision.ops import box_convert  # slow to import
+
+        corners = box_convert(corners, box_format, "xyxyxyxy")
+    return corners.reshape(-1, 4, 2).permute(2, 1, 0).contiguous()
+
+
+def _at(polygons: Tensor, index: Tensor) -> Tensor:
+    return columns_at(polygons.flatten(0, 1), index).unflatten(0, (2, 4))
+
+
+def _extents(polygons: Tensor) -> Tensor:
+    return torch.cat([polygons.amin(1), polygons.amax(1)])
+
+
+def _signed_areas(polygons: Tensor) -> Tensor:
+    diagonal, other = polygons[:, 2] - polygons[:, 0], polygons[:, 3] - polygons[:, 1]
+    return (diagonal[0] * other[1] - diagonal[1] * other[0]) / 2
+
+
+def _signed_shared_area(first: Tensor, second: Tensor) -> Tensor:
+    """The area `[P]` common to pairs of simple polygons, negative where they run in opposite directions.
+
+    Along any vertical line, the common length is minus half the sum, over the pairs of edges that it crosses, of their
+    vertical distance times their two directions. Integrating that needs no clipping, and no case for touching edges.
+    """
+    origin = first[:, :1]
+    x1, y1, slope1, left1, right1, sign1 = (values[:, None] for values in _edges(first - origin))
+    x2, y2, slope2, left2, right2, sign2 = _edges(second - origin)
+    left, right = left1.maximum(left2), right1.minimum(right2)
+    start, end = ((y1 - y2).addcmul_(x - x1, slope1).addcmul_(x - x2, slope2, value=-1) for x in (left, right))
+    crossing = (start * end).clamp_(max=0)
+    both = start.abs_().add_(end.abs_())
+    twice_mean_distance = both.add(crossing.div_(both).nan_to_num_(0.0), alpha=2)
+    return twice_mean_distance.mul_(right.sub_(left).clamp_(min=0)).mul_(sign1).mul_(sign2).sum((0, 1)) / -4
+
+
+def _edges(polygons: Tensor) -> tuple[Tensor, ...]:
+    """`[4, n]` each: an edge's first `x` and `y`, its slope, its least and greatest `x`, and its direction along `x`."""
+    (x, y), (next_x, next_y) = polygons, polygons.roll(-1, 1)
+    slope = ((next_y - y) / (next_x - x)).nan_to_num_(0.0, 0.0, 0.0)
+    return x, y, slope, x.minimum(next_x), x.maximum(next_x), (next_x - x).sign_()
+
+
+def _probiou(first: Tensor, second: Tensor) -> Tensor:
+    """One minus the Hellinger distance between the Gaussians that have the boxes' means and covariances."""
+    (mean1, spread1), (mean2, spread2) = _gaussian(first), _gaussian(second)
+    dx, dy = mean1 - mean2
+    xx, yy, xy = spread1 + spread2
+    joint = xx * yy - xy**2
+    own1, own2 = ((a * b - c**2).clamp_(min=0) for a, b, c in (spread1, spread2))
+    apart = (xx * dy**2 + yy * dx**2 - 2 * xy * dx * dy) / (4 * (joint + YOLO_EPSILON))
+    unlike = (joint / (4 * (own1 * own2).sqrt() + YOLO_EPSILON) + YOLO_EPSILON).log() / 2
+    bhattacharyya = (apart + unlike).clamp_(YOLO_EPSILON, 100)
+    return (1 - (1 - (-bhattacharyya).exp() + YOLO_EPSILON).sqrt()).clamp_(min=0).nan_to_num_(0.0)
+
+
+def _gaussian(polygons: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean `[2, n]` and the covariance `[3, n]` (xx, yy, xy) of a rectangle's area: a third of its corners'."""
+    mean = polygons.mean(1)
+    x, y = polygons - mean[:, None]
+    return mean, torch.stack([x * x, y * y, x * y]).mean(1) / 3

@@ -1,0 +1,167 @@
+"""The compact form in which masks are kept: run lengths of bytes, down strips that are eight pixels wide.
+
+A mask is a sorted list of *changes*, each `position << 8 | pixels`: from that position on, the strip has those eight
+pixels in every row. `position = strip * (height + 1) + row`, and the extra row closes every strip with zeros.
+
+Runs down the image, as COCO's are, make its run lengths convertible without decoding. Eight pixels at a time make
+dense masks quick to read, and bound noise at four times its bit-packed size.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_map.segments import (
+    argsort,
+    chunk_size,
+    chunks,
+    expand,
+    narrow,
+    offsets,
+    owners,
+    run_sums,
+    sort,
+    take,
+    where,
+)
+
+MAX_SIDE = 1 << 16
+_BYTES_TO_BITS = 0x0102040810204080  # multiplying by this gathers the low bit of each byte in the top byte
+_SET_BITS = [byte.bit_count() for byte in range(256)]
+
+
+@dataclass(frozen=True)
+class Strips:
+    """`n` masks: their changes back to back, and how many `[n]` each has."""
+
+    changes: Tensor
+    counts: Tensor
+
+
+def from_dense(masks: Tensor) -> Strips:
+    """Encode `[n, H, W]` masks. Pixels above 0.5 are set."""
+    count, height, width = masks.shape
+    if not masks.numel():
+        return Strips(masks.new_empty(0, dtype=torch.int32), masks.new_zeros(count, dtype=torch.int64))
+    rows = (masks.view(torch.uint8) if masks.dtype == torch.bool else masks).reshape(-1, width)
+    # Most rows are empty, and finding those is the only pass over all the pixels.
+    occupied = pad(~(rows.amax(1) <= 0.5).view(count, height), (0, 1)).view(-1)
+    line = where(occupied | occupied.roll(1))
+    mask, row = line // (height + 1), line % (height + 1)
+    pixels = take(rows, line - mask - (row == height).long())
+    pixels = pixels.clamp_(max=1) if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
+    if width % 8:
+        pixels = pad(pixels, (0, -width % 8))
+    strips = pixels.shape[1] // 8
+    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, where(row == height), 0)
+    packed = words.mul_(_BYTES_TO_BITS).bitwise_right_shift_(56).to(torch.uint8)
+
+    # Every block of rows ends with an empty one, so the row before is always the one above.
+    cell = _non_zero_bytes((packed ^ packed.roll(1, 0)).view(-1))
+    line, strip = cell // strips, cell % strips
+    mask = take(mask, line)
+    changes = (strip * (height + 1)).add_(take(row, line)).mul_(256).add_(take(packed.view(-1), cell))
+    order = argsort(strip.add_(mask, alpha=strips), count * strips)
+    return Strips(take(_compact(changes, strips * (height + 1)), order), mask.bincount(minlength=count))
+
+
+def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Strips:
+    """Encode the runs `start:end` of set pixels, counted down the columns, of masks of `sizes` `[n, 2]`."""
+    height = take(sizes[:, 0], mask)
+    first = start // height
+    run, column = expand(first, (end - 1) // height - first + 1)
+    height = take(height, run)
+    top = column * height
+    rows = torch.stack([take(start, run) - top, take(end, run) - top]).clamp_(min=0).minimum(height)
+    bit = 1 << (column & 7)
+
+    span = int((((sizes[:, 1] + 7) // 8) * (sizes[:, 0] + 1)).max()) if sizes.numel() else 1
+    keys = rows.add_((column >> 3) * (height + 1) + take(mask, run) * span).view(-1)
+    keys, order = sort(narrow(keys, max(1 << 31, span * sizes.shape[0])))
+    pixels = take(torch.cat([bit, -bit]), order).cumsum(0)
+    last = where(keys.diff(append=keys.new_tensor([-1])))
+    keys = take(keys, last).long()
+    changes = (keys % span).mul_(256).add_(take(pixels, last))
+    return Strips(_compact(changes, span), (keys // span).bincount(minlength=sizes.shape[0]))
+
+
+def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
+    """One mask's changes as `[H, W]` bool."""
+    strips = -(-width // 8)
+    steps = changes.new_zeros(strips * (height + 1)).index_put_(
+        (changes.long() >> 8,), _steps(changes).to(changes.dtype)
+    )
+    packed = steps.cumsum(0).view(strips, height + 1)[:, :height].T
+    return ((packed[..., None] >> torch.arange(8, device=changes.device)) & 1).flatten(1)[:, :width].bool()
+
+
+def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
+    """The areas `[n]` and the extents `[4, n]` of masks, in float64. Extents are rounded out to whole strips."""
+    bounds = offsets(masks.counts)
+    set_bits = bounds.new_tensor(_SET_BITS, dtype=torch.int32)
+    areas, extents = [], []
+    for rows, total in chunks(masks.counts, chunk_size(heights.device)):
+        counts = masks.counts[rows]
+        first = int(bounds[:-1][rows][0]) if total else 0
+        changes = masks.changes[first : first + total]
+        position, local = changes >> 8, offsets(counts)
+        areas.append(run_sums(take(set_bits, changes & 255) * (position.roll(-1) - position), local))
+
+        period = heights[rows].to(position.dtype) + 1
+        row = (position % take(period, owners(counts, total))).float()
+        top, bottom = (_reduce(row, extreme, local) for extreme in ("min", "max"))
+        ends = pad(position, (0, 1))
+        left, right = (take(ends, index) // period for index in (local[:-1], (local[1:] - 1).clamp_(min=0)))
+        extents.append(torch.stack([left * 8.0, top, right * 8.0 + 8, bottom]).where(counts > 0, 0.0))
+    return torch.cat(areas).double(), torch.cat(extents, 1).double()
+
+
+def shared_pixels(first: Strips, second: Strips, first_index: Tensor, second_index: Tensor) -> Tensor:
+    """The number of pixels `[P]` set in both masks of each pair, by merging their changes."""
+    sides = [
+        (masks.changes, take(offsets(masks.counts), index), take(masks.counts, index))
+        for masks, index in ((first, first_index), (second, second_index))
+    ]
+    both = sides[0][2] + sides[1][2]
+    set_bits = both.new_tensor(_SET_BITS, dtype=torch.int32)
+    shared = []
+    for rows, total in chunks(both, chunk_size(both.device) // 2):
+        pairs, changes = [], []
+        for all_changes, start, count in sides:
+            pair, index = expand(start[rows], count[rows])
+            pairs.append(pair)
+            changes.append(take(all_changes, index))
+        position = torch.cat(changes) >> 8
+        span = int(position.max()) + 1 if total else 1
+        keys = torch.cat(pairs).mul_(span).add_(position)
+        keys, order = sort(narrow(keys, max(1 << 31, span * both[rows].shape[0])))
+        pixels = take(torch.cat([_steps(changes[0]), _steps(changes[1]) * 256]), order).cumsum(0, dtype=torch.int32)
+        common = take(set_bits, (pixels >> 8).bitwise_and_(pixels))
+        shared.append(run_sums(common * (keys.roll(-1) - keys), offsets(both[rows])))
+    return torch.cat(shared)
+
+
+def _steps(changes: Tensor) -> Tensor:
+    """Differences whose running sum is the pixels. Whole masks end on zero, so they can follow one another."""
+    pixels = (changes & 255).int()
+    return pixels - pixels.roll(1)
+
+
+def _reduce(values: Tensor, extreme: str, bounds: Tensor) -> Tensor:
+    if not values.numel():
+        return values.new_zeros(bounds.shape[0] - 1)
+    return torch.segment_reduce(values, extreme, offsets=bounds, unsafe=True)
+
+
+def _compact(changes: Tensor, positions: int) -> Tensor:
+    return changes.int() if positions <= 1 << 23 else changes
+
+
+def _non_zero_bytes(values: Tensor) -> Tensor:
+    """`where` for sparse uint8, looking at eight bytes at a time first."""
+    words = pad(values, (0, -values.shape[0] % 8)).view(torch.int64)
+    word = where(words)
+    byte = where(take(words, word).view(torch.uint8))
+    return take(word, byte >> 3).mul_(8).add_(byte & 7)

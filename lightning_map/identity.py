@@ -1,0 +1,123 @@
+"""Decide which images count, and in what order, when several ranks have seen them.
+
+A sampler pads short ranks with copies, which must count once; but no real image may be lost to a guess. So an image is
+dropped only on evidence: unambiguous ids, or a replay of the sampler, and in both cases identical truths.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_map.geometry import Geometry
+from lightning_map.instances import Instances
+from lightning_map.segments import offsets, run_starts, sort, take, where
+
+_ODD_MULTIPLIER = -0x61C8864680B583EB  # 2**64 over the golden ratio
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a rank's samplers say that it was dealt."""
+
+    #: `[n]`: a number for each image that names its loader and its index in the data set.
+    samples: Tensor
+    #: `[n]`: which of them pad the rank. For a sampler of an unknown kind, those that might: each loader's last.
+    padding: Tensor
+    is_guess: bool = False
+
+    @classmethod
+    def none(cls) -> "Replay":
+        return cls(torch.empty(0, dtype=torch.int64, device="cpu"), torch.empty(0, dtype=torch.bool, device="cpu"))
+
+
+@dataclass(frozen=True)
+class SeenImages:
+    """One rank's images. `ids` is shorter than `count` unless every image has one."""
+
+    count: int
+    ids: Tensor
+    fingerprints: Tensor
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class ImageOrder:
+    #: For each rank, the int32 position of each of its images in the evaluation, or -1 for a copy.
+    slots: list[Tensor]
+    #: `[images]`: the id at each position, or the position itself where ids do not identify images.
+    ids: Tensor
+    #: Whether there is one rank, whose images are in order already.
+    is_unchanged: bool
+
+
+def fingerprints(instances: Instances, geometry: Geometry) -> Tensor:
+    """`[images]`: a hash of each image's truths."""
+    digest = instances.truths.label + 1
+    for values in (*geometry.truth_extents, geometry.truth_areas):
+        digest = (digest ^ (values + 0.0).view(torch.int64)) * _ODD_MULTIPLIER
+        digest ^= digest >> 29
+    return digest.new_zeros(instances.image_count).index_add_(0, instances.truths.image, digest)
+
+
+def order_images(ranks: list[SeenImages], findings: Counter[str]) -> ImageOrder:
+    """Put all ranks' images in one order, without the copies. Adds to `findings` where it cannot tell."""
+    device = ranks[0].ids.device
+    counts = [rank.count for rank in ranks]
+    # With the ranks interleaved, images are in the order that `DistributedSampler` dealt them.
+    order = sort(torch.cat([torch.arange(count, dtype=torch.int32, device=device) for count in counts]))[1]
+    prints = torch.cat([rank.fingerprints for rank in ranks])
+    ids = torch.cat([rank.ids for rank in ranks])
+
+    kept = _by_id(ranks, ids, prints, order) if ids.shape[0] == sum(counts) else None
+    if kept is not None:
+        ids = take(ids, kept)
+    else:
+        findings["ambiguous_ids"] += ids.shape[0] > 0
+        kept = _by_replay(ranks, prints, order, findings)
+        ids = torch.arange(kept.shape[0], device=device)
+    positions = torch.arange(kept.shape[0], dtype=torch.int32, device=device)
+    slots = positions.new_full((sum(counts),), -1).scatter_(0, kept, positions)
+    return ImageOrder(list(slots.split(counts)), ids, len(ranks) == 1 and torch.equal(slots, positions))
+
+
+def _by_id(ranks: list[SeenImages], ids: Tensor, prints: Tensor, order: Tensor) -> Tensor | None:
+    """The first copy of each id, by ascending id; `None` unless every repeat looks like a sampler's padding."""
+    sorted_ids, by_id = sort(take(ids, order))
+    by_id, first = take(order, by_id), run_starts(sorted_ids)
+    repeat = where(~first)
+    if repeat.numel():
+        copy, original = take(by_id, repeat), take(by_id, repeat - 1)
+        bounds = offsets(ids.new_tensor([rank.count for rank in ranks]))
+        is_last = torch.isin(copy + 1, bounds)
+        repeats_in_rank = any(rank.ids.unique().shape[0] < rank.count for rank in ranks)
+        if repeats_in_rank or not (is_last & (take(prints, copy) == take(prints, original))).all():
+            return None
+    return take(by_id, where(first))
+
+
+def _by_replay(ranks: list[SeenImages], prints: Tensor, order: Tensor, findings: Counter[str]) -> Tensor:
+    """`order` without the padding whose original was evaluated too."""
+    replays = [rank.replay for rank in ranks]
+    samples = torch.cat([replay.samples for replay in replays])
+    if samples.unique().shape[0] == samples.shape[0]:
+        return order
+    padding = torch.cat([replay.padding for replay in replays])
+    originals = samples[~padding]
+    suspect = padding & torch.isin(samples, originals)
+    lengths = [replay.samples.shape[0] for replay in replays]
+    trusted = lengths == [rank.count for rank in ranks]
+    if any(replay.is_guess for replay in replays):
+        if len({tuple(replay.samples[:1].tolist()) for replay in replays}) == 1:
+            return order  # the ranks do not share out one data set
+        trusted = trusted and len(set(lengths)) == 1 and originals.unique().shape[0] == originals.shape[0]
+    elif not suspect.any():
+        return order
+    if not trusted:
+        findings["unknown_padding"] += 1
+        return order
+    with_truths = samples * _ODD_MULTIPLIER + prints
+    is_copy = suspect & torch.isin(with_truths, with_truths[~padding])
+    findings["unknown_padding"] += bool((suspect & ~is_copy).any())
+    return order[~take(is_copy, order)]

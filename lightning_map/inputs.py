@@ -1,0 +1,75 @@
+"""A batch of per-image mappings as flat columns: the metric's state. No value is read, so no device is waited for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from lightning_map.fields import Images, Side, join, on_host
+from lightning_map.geometry import geometry_of
+from lightning_map.settings import Settings
+
+Batch = dict[str, Tensor]
+
+#: Columns made from shapes, which stay in host memory wherever the metric moves.
+HOST_COLUMNS = ("counts", "listed_counts", "mask_sizes")
+
+
+def read_batch(preds: Images, target: Images, settings: Settings) -> Batch:
+    """Check a batch and copy it into columns, each of which joins with other batches' along its first axis.
+
+    `counts` is `[images, 2]`: the number of detections and of truths. Columns named `pred_*` have a row for each
+    detection, `target_*` for each truth; `image_id` has one for each image, unless some image has no integer id.
+    """
+    for name, images in (("preds", preds), ("target", target)):
+        if type(images) is not list and (not isinstance(images, Sequence) or isinstance(images, str)):
+            raise ValueError(f"`{name}` must be a sequence with one mapping per image, got {type(images).__name__}")
+    if len(preds) != len(target):
+        raise ValueError(f"`preds` and `target` must have the same length, got {len(preds)} and {len(target)} images")
+
+    detections, truths = Side("preds", preds), Side("target", target)
+    batch = {
+        "counts": on_host((detections.counts, truths.counts)).T,
+        "pred_labels": detections.labels,
+        "pred_scores": detections.column("scores"),
+        "target_labels": truths.labels,
+        "target_iscrowd": truths.column("iscrowd", optional=True),
+        "target_difficult": truths.column("difficult", optional=True),
+        "target_area": truths.column("area", optional=True),
+        "image_id": _image_ids(target),
+    }
+    if settings.federated:
+        batch |= _listed_classes(truths)
+    for iou_type in settings.rules:
+        batch |= geometry_of(iou_type, settings).read(detections, truths, settings)
+    return batch
+
+
+def as_state(batch: Batch) -> dict[str, list[Tensor]]:
+    return {name: [column] for name, column in batch.items()}
+
+
+def _image_ids(target: Images) -> Tensor:
+    ids = [image["image_id"] for image in target if "image_id" in image]
+    if all(map(_is_integer, ids)):
+        return on_host(ids)
+    tensors = [on_host([value]) if _is_integer(value) else value for value in ids]
+    if all(isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point() for value in tensors):
+        return join([value if value.ndim == 1 else value.reshape(1) for value in tensors]).long()
+    return on_host([])
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, np.integer)) and -(1 << 63) <= int(value) < 1 << 63
+
+
+def _listed_classes(truths: Side) -> Batch:
+    """LVIS's two lists. `listed_counts` `[images, 3]` has their lengths, and whether the image gives negatives."""
+    negative, negative_counts = truths.integers("neg_category_ids", optional=True)
+    partial, partial_counts = truths.integers("not_exhaustive_category_ids", optional=True)
+    given = ["neg_category_ids" in image for image in truths.images]
+    return {
+        "listed_counts": on_host((negative_counts, partial_counts, given)).T,
+        "neg_category_ids": negative,
+        "not_exhaustive_category_ids": partial,
+    }

@@ -1,0 +1,148 @@
+"""`Diagnosis`: why the mAP is what it is."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.errors import error_costs, error_counts
+from lightning_map.engine.ranking import Classes
+from lightning_map.evaluation import Examination
+from lightning_map.results import plots
+from lightning_map.results.report_table import ap_name
+from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json
+from lightning_map.segments import take, where
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ROWS_SHOWN = 10
+_MOST_CLASSES_DRAWN = 40
+_MEANINGS = {
+    "class": "well placed, with the wrong label",
+    "localization": "the right label, badly placed",
+    "both": "the wrong label, badly placed",
+    "duplicate": "on an object already found",
+    "background": "on no object",
+    "missed": "an object that nothing came near",
+}
+
+
+class Diagnosis(Tabulated):
+    """Error types and their cost, the confusion matrix, and the worst images."""
+
+    def __init__(self, examination: Examination) -> None:
+        verdicts, truths, settings = examination.verdicts, examination.truths, examination.settings
+        rules = settings.rules[examination.iou_type]
+        self._rules = rules.at_threshold(rules.main_threshold)
+        self.iou_type = examination.iou_type
+        #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
+        self.confidence, self.iou = examination.confidence, examination.iou
+        #: `[K]`: the labels of the detections and of the truths that count, ascending.
+        self.classes = Classes.of(verdicts.label, truths.label).labels
+        self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
+
+        #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
+        self.baseline, self.error_cost = error_costs(verdicts, truths, self.classes, self._rules)
+        self.error_counts = error_counts(verdicts, truths)
+        self._cells, self._cell_counts = examination.confusions.cells(self.classes)
+
+        #: `[images]`: their ids, or their positions where ids do not identify them.
+        self.image_ids = examination.image_ids
+        kept = verdicts.counted & (verdicts.score >= self.confidence)
+        found, positives, counted = (
+            image.bincount(minlength=self.image_ids.shape[0])
+            for image in (
+                take(verdicts.image, where(kept & verdicts.hit)),
+                take(verdicts.image, where(kept)),
+                truths.image,
+            )
+        )
+        #: `[images, 3]`: TP, FP and FN.
+        self.image_counts = torch.stack([found, positives - found, counted - found], 1)
+
+    @cached_property
+    def confusion_matrix(self) -> Tensor:
+        """`[K + 1, K + 1]`: rows are predicted, columns true, and the background is last."""
+        return self._matrix(torch.arange(len(self.class_names), device=self.classes.device))
+
+    def most_confused(self, count: int = _ROWS_SHOWN) -> list[dict[str, Any]]:
+        """The `predicted` and `true` names, and the `count`, of the commonest mix-ups between two classes."""
+        predicted, true = self._cells.unbind(1)
+        mixed = where((predicted != true) & (self._cells.amax(1) < len(self.class_names)))
+        top = take(mixed, take(self._cell_counts, mixed).argsort(descending=True, stable=True)[:count])
+        return [
+            {"predicted": self.class_names[row], "true": self.class_names[column], "count": times}
+            for (row, column), times in zip(self._cells[top].tolist(), self._cell_counts[top].tolist(), strict=True)
+        ]
+
+    def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, int]]:
+        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and misses; `None` gives all."""
+        order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
+        rows = torch.cat([self.image_ids[:, None], self.image_counts], 1)[order].tolist()
+        return [dict(zip(("image_id", "tp", "fp", "fn"), row, strict=True)) for row in rows]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that strict JSON can hold. The matrix is `[row, column, count]` for each cell that is not 0."""
+        data = {
+            "format_version": FORMAT_VERSION,
+            "protocol": self._rules.name,
+            "iou_type": self.iou_type,
+            "baseline": self.baseline,
+            "error_cost": self.error_cost,
+            "error_counts": self.error_counts,
+            "confusion_matrix": {
+                "confidence": self.confidence,
+                "iou": self.iou,
+                "labels": self.classes.tolist(),
+                "names": self.class_names,
+                "cells": torch.cat([self._cells, self._cell_counts[:, None]], 1).tolist(),
+            },
+            "most_confused": self.most_confused(),
+            "worst_images": self.worst_images(),
+        }
+        return dict(strict_json(data))
+
+    def plot_confusion_matrix(self) -> "Figure":
+        """Shaded by the share of each true class. Of many classes, it shows those most often mixed up."""
+        count = len(self.class_names)
+        mixed = (self._cells[:, 0] != self._cells[:, 1]) & (self._cells.amax(1) < count)
+        weights = (self._cell_counts * (1 + mixed * self._cell_counts.sum())).repeat_interleave(2)
+        trouble = weights.new_zeros(count + 1).index_add_(0, self._cells.view(-1), weights)[:count]
+        shown = trouble.argsort(descending=True, stable=True)[:_MOST_CLASSES_DRAWN].sort().values
+        totals = weights.new_zeros(count + 1).index_add_(0, self._cells[:, 1], self._cell_counts)
+        names = [self.class_names[index] for index in shown.tolist()]
+        title = f"Confidence > {self.confidence:g}, IoU > {self.iou:g}"
+        if len(names) < count:
+            title += f"; the {len(names)} most confused of {count:,} classes"
+        return plots.confusion_matrix(names, self._matrix(shown), torch.cat([totals[shown], totals[-1:]]), title)
+
+    def plot_error_costs(self) -> "Figure":
+        return plots.error_costs(self.error_cost, self.error_counts, ap_name(self._rules.iou_thresholds), self.baseline)
+
+    def _matrix(self, shown: Tensor) -> Tensor:
+        """The rows and columns of the classes at the indices `shown`, and the background's."""
+        side = shown.shape[0] + 1
+        position = shown.new_full((len(self.class_names) + 1,), side)
+        position[torch.cat([shown, shown.new_tensor([len(self.class_names)])])] = torch.arange(
+            side, device=shown.device
+        )
+        row, column = position[self._cells].unbind(1)
+        return shown.new_zeros(side + 1, side + 1).index_put_((row, column), self._cell_counts, True)[:side, :side]
+
+    def _tables(self) -> list[TextTable]:
+        name = ap_name(self._rules.iou_thresholds)
+        errors = [[kind, self.error_counts[kind], cost, _MEANINGS[kind]] for kind, cost in self.error_cost.items()]
+        confused = [[row["true"], row["predicted"], row["count"]] for row in self.most_confused()]
+        worst = [list(row.values()) for row in self.worst_images() if row["fp"] + row["fn"]]
+        tables = [
+            TextTable(
+                f"Errors, and what fixing each type alone would add to an {name} of {number(self.baseline)}",
+                ["Type", "Count", "Cost", "Meaning"],
+                errors,  # type: ignore[arg-type]
+            ),
+            TextTable(f"Most confused, above confidence {self.confidence:g}", ["True", "Predicted", "Count"], confused),
+            TextTable(f"Worst images, from confidence {self.confidence:g}", ["Image", "TP", "FP", "FN"], worst),
+        ]
+        return [table for table in tables if table.rows]

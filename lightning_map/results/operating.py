@@ -1,0 +1,86 @@
+"""Counts and rates at confidence thresholds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.sweep import Sweep, f1_score
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """What a confidence threshold gives: `[K]` for each of `K` classes, or `[K, Q]` for `Q` thresholds.
+
+    Rates are NaN for a class without truths, which the means leave out. Precision is 0 where nothing is kept.
+    """
+
+    #: A scalar, or `[Q]`.
+    confidence: Tensor
+    tp: Tensor
+    fp: Tensor
+    fn: Tensor
+    precision: Tensor
+    recall: Tensor
+
+    @classmethod
+    def counted(cls, sweep: Sweep, confidences: Tensor) -> "OperatingPoint":
+        # Compared as `scores >= confidence` would be, in the precision of the scores.
+        kept, hits = sweep.counts(confidences.to(sweep.score.dtype))
+        truths = sweep.truths[:, None]
+        precision = (hits.double() / kept.clamp(min=1)).masked_fill_(truths == 0, torch.nan)
+        return cls(confidences, hits, kept - hits, truths - hits, precision, hits.double() / truths)
+
+    @classmethod
+    def interpolated(cls, sweep: Sweep, confidences: Tensor) -> "OperatingPoint":
+        """As YOLO has it: rates interpolated between scores, and counts worked back from them."""
+        precision, recall = sweep.interpolated(confidences)
+        truths = sweep.truths[:, None]
+        hits = (recall * truths).nan_to_num_(0).round_()
+        false = (hits / (precision + 1e-16) - hits).round_().long()
+        return cls(
+            confidences,
+            hits.long(),
+            false,
+            truths - hits.long(),
+            precision.masked_fill_(truths == 0, torch.nan),
+            recall,
+        )
+
+    def at(self, index: int) -> "OperatingPoint":
+        """One of the `Q` thresholds."""
+        return OperatingPoint(*(values[..., index] for values in vars(self).values()))
+
+    @property
+    def f1(self) -> Tensor:
+        return f1_score(self.precision, self.recall)
+
+    @property
+    def macro_precision(self) -> Tensor:
+        return self.precision.nanmean(0)
+
+    @property
+    def macro_recall(self) -> Tensor:
+        return self.recall.nanmean(0)
+
+    @property
+    def macro_f1(self) -> Tensor:
+        """The mean of the classes' F1."""
+        return self.f1.nanmean(0)
+
+    @property
+    def macro_f1_squared(self) -> Tensor:
+        return self.macro_f1**2
+
+    @property
+    def micro_precision(self) -> Tensor:
+        """From the counts of all classes together, as are `micro_recall` and `micro_f1`."""
+        return self.tp.sum(0).double() / (self.tp + self.fp).sum(0).clamp(min=1)
+
+    @property
+    def micro_recall(self) -> Tensor:
+        return self.tp.sum(0).double() / (self.tp + self.fn).sum(0)
+
+    @property
+    def micro_f1(self) -> Tensor:
+        return f1_score(self.micro_precision, self.micro_recall)

@@ -1,0 +1,291 @@
+"""`Report`: everything that can be read from one evaluation."""
+
+import math
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.average_precision import Scores, sample, score
+from lightning_map.engine.bootstrap import resample_map
+from lightning_map.engine.lanes import Lanes
+from lightning_map.engine.sweep import Sweep, smoothed_peak
+from lightning_map.evaluation import Evaluation
+from lightning_map.results import plots
+from lightning_map.results.operating import OperatingPoint
+from lightning_map.results.report_table import report_table
+from lightning_map.results.summary import figures
+from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
+from lightning_map.results.uncertainty import Comparison, Interval, check_resampling
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_ROWS = 100
+_CSV_COLUMNS = (
+    *("iou_type", "label", "name", "images", "instances", "ap", "ap_50", "ap_75", "ar"),
+    *("tp", "fp", "fn", "precision", "recall", "f1", "best_confidence"),
+)
+
+
+class PRCurve(NamedTuple):
+    recall: Tensor
+    precision: Tensor
+    confidence: Tensor
+
+
+class Report(Tabulated):
+    """The results for `K` classes and `T` IoU thresholds. Undefined figures are NaN.
+
+    With several IoU types, the table, `scalars` and the exports cover them all, and the rest is about the first;
+    `report["segm"]` is the report of one. Where a method takes `iou`, the default is 0.5, or else the first threshold.
+    """
+
+    def __init__(self, evaluation: Evaluation, iou_type: str | None = None) -> None:
+        self._evaluation = evaluation
+        self._settings = settings = evaluation.settings
+        self._is_part = iou_type is not None or len(settings.rules) == 1
+        self.iou_type = settings.choose_iou_type(iou_type)
+        self._rules = settings.rules[self.iou_type]
+        self._records = evaluation.by_class[self.iou_type]
+        self._lanes = Lanes(self._rules, self._records.device)
+        self._sweeps: dict[int, Sweep] = {}
+        self._parts = (
+            {self.iou_type: self} if self._is_part else {name: Report(evaluation, name) for name in settings.rules}
+        )
+
+        self.protocol = self._rules.name
+        self.iou_thresholds = self._rules.iou_thresholds
+        #: What this IoU type's keys start with among those of several.
+        self.key_prefix = settings.key_prefix(self.iou_type)
+        #: `[images]`: their ids, or their positions where ids do not identify them.
+        self.image_ids = evaluation.image_ids
+        #: `[K]`: the labels seen on either side, ascending.
+        self.classes = self._records.classes
+        self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
+
+    def __getitem__(self, iou_type: str) -> "Report":
+        return self._parts[iou_type]
+
+    def parts(self) -> list["Report"]:
+        """The report of each IoU type."""
+        return list(self._parts.values())
+
+    @property
+    def average_precision(self) -> Tensor:
+        """`[K, T]`"""
+        return self._scores.average_precision[0].T
+
+    @property
+    def instances(self) -> Tensor:
+        """`[K]`: the truths that count."""
+        return self._scores.truths[0]
+
+    @cached_property
+    def images(self) -> Tensor:
+        """`[K]`: the images that have such a truth."""
+        truths, count = self._records.truths, len(self.class_names)
+        truths = truths.filter(truths.ignored & 1 == 0)
+        return ((truths.image.long() * count + truths.class_index).unique() % max(count, 1)).bincount(minlength=count)
+
+    def scalars(self, prefix: str = "") -> dict[str, float]:
+        """The scalar keys of `compute`, and `precision`, `recall` and `f1` at the best `confidence`."""
+        return {
+            prefix + ("" if self._is_part else part.key_prefix) + key: value
+            for part in self.parts()
+            for key, value in part._scalars.items()
+        }
+
+    def operating_point(self, confidence: float | None = None, iou: float | None = None) -> OperatingPoint:
+        """TP, FP, FN, precision, recall and F1 of the detections that score `confidence` or more.
+
+        The default is the confidence with the highest macro F1: the threshold to deploy with.
+        """
+        sweep = self._sweep(iou)
+        if confidence is None and self._rules.smoothed_f1:
+            curves = self.confidence_curves(iou=iou)
+            return curves.at(smoothed_peak(curves.macro_f1))
+        confidence = sweep.best_confidence() if confidence is None else confidence
+        # Where nothing is ever found, there is no best confidence, and every detection is kept.
+        asked = self.classes.new_tensor([confidence], dtype=torch.float64)
+        point = OperatingPoint.counted(sweep, asked.nan_to_num(-math.inf, math.inf, -math.inf)).at(0)
+        return OperatingPoint(**vars(point) | {"confidence": asked[0]})
+
+    @property
+    def best_confidence(self) -> float:
+        """The confidence threshold with the highest macro F1."""
+        return float(self._best.confidence)
+
+    @cached_property
+    def best_confidence_per_class(self) -> Tensor:
+        """`[K]`: the threshold with the highest F1 for each class alone."""
+        return self._sweep(None).best_confidence_per_class()
+
+    def confidence_curves(self, confidences: Tensor | None = None, iou: float | None = None) -> OperatingPoint:
+        """Counts and rates `[K, Q]` at ascending `confidences` `[Q]`, by default 1,000 from 0 to 1."""
+        sweep = self._sweep(iou)
+        if confidences is None:
+            return (OperatingPoint.interpolated if self._rules.smoothed_f1 else OperatingPoint.counted)(
+                sweep, sweep.grid()
+            )
+        if confidences.ndim != 1 or (confidences.diff() < 0).any():
+            raise ValueError("`confidences` must be a 1-D tensor in ascending order")
+        return OperatingPoint.counted(sweep, confidences.to(self.classes.device, torch.float64))
+
+    def pr_curves(self, iou: float | None = None) -> PRCurve:
+        """The interpolated curves: `recall` `[R]`, and `precision` and `confidence` `[K, R]` at those recalls."""
+        index = self._threshold(iou)
+        precision, confidence = sample(self._records, self._rules, range(index, index + 1))
+        return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0], confidence[0])
+
+    def raw_pr_curve(self, label: int, iou: float | None = None) -> PRCurve:
+        """One class's curve, with a point `[n]` for each true or false positive, by descending confidence."""
+        labels, sweep = self.classes.tolist(), self._sweep(iou)
+        if label not in labels:
+            raise ValueError(f"No object has the label {label!r}")
+        index = labels.index(label)
+        rows = slice(*sweep.starts[index : index + 2].tolist())
+        hits = sweep.hits[rows].double()
+        return PRCurve(hits / sweep.truths[index], hits / sweep.kept[rows], sweep.score[rows])
+
+    def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
+        """An interval for `map`, from resampling the images."""
+        check_resampling(resamples, level)
+        interval = Interval.of(self._scalars["map"], self._resampled(resamples, seed), level)
+        return Interval(interval.value, max(interval.low, 0.0), min(interval.high, 1.0), level)
+
+    def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
+        """The gain in `map` over a report on the same images, with an interval from resampling both alike."""
+        check_resampling(resamples, level)
+        if (self.iou_type, self._rules, self._settings.average) != (
+            baseline.iou_type,
+            baseline._rules,
+            baseline._settings.average,
+        ):
+            raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
+        if self._truths() != baseline._truths():
+            raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
+        ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
+        after, before = self._scalars["map"], baseline._scalars["map"]
+        earlier = {row["label"]: row["ap"] for row in baseline._rows}
+        classes = [
+            {
+                "label": label,
+                "name": row["name"],
+                "baseline_ap": earlier[label],
+                "ap": row["ap"],
+                "difference": row["ap"] - earlier[label],
+            }
+            for row in self._rows
+            if row["instances"] and (label := row["label"]) in earlier
+        ]
+        classes.sort(key=lambda row: -abs(row["difference"]))
+        return Comparison(before, after, Interval.of(after - before, ours - theirs, level), classes)
+
+    def table(self, max_rows: int | None = MOST_ROWS) -> str:
+        """The printed table. Past `max_rows` classes it shows the best and the worst; `None` shows all."""
+        return "\n\n".join(table.text() for table in self._tables(max_rows))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that strict JSON can hold, with `None` where undefined."""
+        data = {
+            "format_version": FORMAT_VERSION,
+            "protocol": self.protocol,
+            "interpolation": self._rules.interpolation.name,
+            "iou_types": list(self._parts),
+            "iou_thresholds": self.iou_thresholds,
+            "images": self.image_ids.shape[0],
+            "summary": self.scalars(),
+            "classes": [row for part in self.parts() for row in part._rows],
+        }
+        return dict(strict_json(data))
+
+    def to_csv(self, path: str | PathLike[str] | None = None) -> str:
+        """One row for each class, as text, which is also written to `path` if that is given."""
+        text = as_csv([row for part in self.parts() for row in part._rows], _CSV_COLUMNS)
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8-sig", newline="")  # Excel needs the mark to read UTF-8
+        return text
+
+    def plot_pr_curves(self, iou: float | None = None) -> "Figure":
+        """Precision against recall, for each class and their mean."""
+        curves, index = self.pr_curves(iou), self._threshold(iou)
+        ap = self.average_precision[:, index]
+        return plots.pr_curves(self.class_names, curves.recall, curves.precision, ap, self.iou_thresholds[index])
+
+    def plot_confidence_curves(self, iou: float | None = None) -> "Figure":
+        """Precision, recall and F1 against confidence, with the best threshold marked."""
+        curves, best = self.confidence_curves(iou=iou), self.operating_point(iou=iou)
+        return plots.confidence_curves(self.class_names, curves, best, self.iou_thresholds[self._threshold(iou)])
+
+    def plot_ap_per_class(self) -> "Figure":
+        return plots.ap_per_class(self.class_names, self.average_precision.mean(1), self.iou_thresholds)
+
+    def plot_ap_by_iou(self) -> "Figure":
+        return plots.ap_by_iou(self.class_names, self.iou_thresholds, self.average_precision)
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return score(self._records, self._rules)
+
+    @cached_property
+    def _best(self) -> OperatingPoint:
+        return self.operating_point()
+
+    @cached_property
+    def _scalars(self) -> dict[str, float]:
+        records, best = self._evaluation.headline[self.iou_type], self._best
+        scores = self._scores if records is self._records else score(records, self._rules)
+        values = figures(scores, records.classes, self._rules, self._settings)
+        values |= {"precision": best.macro_precision, "recall": best.macro_recall, "f1": best.macro_f1}
+        return dict(
+            zip([*values, "confidence"], torch.stack([*values.values(), best.confidence]).tolist(), strict=True)
+        )
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        ap, best = self.average_precision, self._best
+        columns = {"label": self.classes, "images": self.images, "instances": self.instances, "ap": ap.mean(1)}
+        for percent in (50, 75):
+            index = self._rules.threshold_index(percent / 100)
+            columns[f"ap_{percent}"] = ap[:, 0] * math.nan if index is None else ap[:, index]
+        columns["ar"] = self._scores.recall[0].mean(0)
+        columns |= {name: getattr(best, name) for name in ("tp", "fp", "fn", "precision", "recall", "f1")}
+        columns |= {"best_confidence": self.best_confidence_per_class, "ap_by_threshold": ap}
+        rows = zip(self.class_names, *(values.tolist() for values in columns.values()), strict=True)
+        return [{"iou_type": self.iou_type, **dict(zip(["name", *columns], row, strict=True))} for row in rows]
+
+    def _tables(self, max_rows: int | None = MOST_ROWS) -> list[TextTable]:
+        images = self.image_ids.shape[0]
+        return [
+            report_table(part._rules, part.iou_type, images, part._scalars, part._rows, max_rows)
+            for part in self.parts()
+        ]
+
+    def _threshold(self, iou: float | None) -> int:
+        index = self._rules.threshold_index(self._rules.main_threshold if iou is None else iou)
+        if index is None:
+            raise ValueError(
+                f"`iou` must be one of the evaluated thresholds {[round(t, 6) for t in self.iou_thresholds]}, got {iou}"
+            )
+        return index
+
+    def _sweep(self, iou: float | None) -> Sweep:
+        index = self._threshold(iou)
+        if index not in self._sweeps:
+            self._sweeps[index] = Sweep(self._records, self._lanes, index)
+        return self._sweeps[index]
+
+    def _resampled(self, resamples: int, seed: int) -> Tensor:
+        records = self._evaluation.headline[self.iou_type]
+        return resample_map(records, self._rules, self.image_ids.shape[0], resamples, seed)
+
+    def _truths(self) -> list[list[int]]:
+        truths = self._records.truths
+        return [
+            values.tolist()
+            for values in (self.image_ids, truths.image, self.classes[truths.class_index], truths.ignored)
+        ]

@@ -1,0 +1,58 @@
+"""The layout of a printed report."""
+
+from typing import Any
+
+from lightning_map.protocols import Protocol
+from lightning_map.results.text import Cell, TextTable, number, printable
+from lightning_map.settings import FREQUENCIES
+
+
+def ap_name(thresholds: tuple[float, ...]) -> str:
+    """`AP50` or `AP50-95`, for instance."""
+    ends = dict.fromkeys(f"{100 * value:.4g}" for value in (min(thresholds), max(thresholds)))
+    return "AP" + "-".join(ends)
+
+
+def report_table(
+    protocol: Protocol,
+    iou_type: str,
+    images: int,
+    scalars: dict[str, float],
+    classes: list[dict[str, Any]],
+    max_rows: int | None,
+) -> TextTable:
+    """A row for all classes, one for each class that has truths, and the breakdowns underneath."""
+    overall = ap_name(protocol.iou_thresholds)
+    columns = {"P": "precision", "R": "recall", "F1": "f1"}
+    if protocol.threshold_index(0.5) is not None:
+        columns["AP50"] = "ap_50"
+    columns[overall] = "ap"
+
+    present = [row for row in classes if row["instances"]]
+    hidden = 0 if max_rows is None else max(0, len(present) - max_rows)
+    if hidden:
+        present.sort(key=lambda row: -row["ap"])
+    rows: list[list[Cell]] = [
+        [row["name"], row["images"], row["instances"], *(row[key] for key in columns.values())] for row in present
+    ]
+    if hidden:
+        shown = (len(rows) - hidden + 1) // 2
+        rows[shown : shown + hidden] = [[f"… {hidden:,} more: .table(None) has all"]]
+    totals = (scalars[key.replace("ap", "map")] for key in columns.values())
+    rows.insert(0, ["all", images, sum(row["instances"] for row in present), *totals])
+
+    def breakdown(title: str, prefix: str, names: list[str]) -> list[str]:
+        parts = [f"{printable(name)} {number(scalars[prefix + name])}" for name in names if prefix + name in scalars]
+        return [f"{title}: {', '.join(parts)}"] if parts else []
+
+    sizes = [area.name for area in protocol.area_ranges[1:]]
+    notes = [
+        f"P, R and F1 at IoU {protocol.main_threshold:.4g} and the best confidence, {number(scalars['confidence'])}",
+        *breakdown(f"{overall} by size", "map_", sizes),
+        *breakdown(f"{overall} by frequency", "map_", list(FREQUENCIES.values())),
+        *breakdown(f"{overall.replace('AP', 'AR')} by size", "mar_", sizes),
+    ]
+    if len(present) < len(classes):
+        notes.append(f"Left out, as they have no truths: {len(classes) - len(present):,} class(es)")
+    title = f"Protocol {protocol.name}, {iou_type}, {protocol.interpolation.name} interpolation"
+    return TextTable(title, ["Class", "Images", "Instances", *columns], rows, notes)

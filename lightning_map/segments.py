@@ -1,0 +1,181 @@
+"""Primitives on flat tensors that hold many runs back to back.
+
+A *run* is a stretch of equal keys, or a slice given by a start and a count. Nothing here knows about detection.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# A CPU is fastest while its temporaries stay in cache; a GPU pays for launches, not bytes.
+CPU_CHUNK = 1 << 19
+GPU_CHUNK = 1 << 26
+
+# From this length up, torch radix-sorts integers on the CPU, which is several times faster.
+_RADIX_LENGTH = 1 << 15
+
+_Table = TypeVar("_Table", bound="Table")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Base of the records whose fields are all tensors of one length."""
+
+    def __len__(self) -> int:
+        return int(getattr(self, fields(self)[0].name).shape[0])
+
+    def select(self: _Table, index: Tensor) -> _Table:
+        """The rows at the integer positions `index`."""
+        return type(self)(*(take(getattr(self, field.name), index) for field in fields(self)))
+
+    def filter(self: _Table, keep: Tensor) -> _Table:
+        """The rows where the boolean `keep` holds."""
+        return self.select(where(keep))
+
+    @classmethod
+    def cat(cls: type[_Table], tables: list[_Table]) -> _Table:
+        if len(tables) == 1:
+            return tables[0]
+        return cls(*(torch.cat([getattr(table, field.name) for table in tables]) for field in fields(cls)))
+
+
+def chunk_size(device: torch.device) -> int:
+    """How many elements to work on at a time."""
+    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, several times faster."""
+    return values.index_select(0, index)
+
+
+def put(values: Tensor, index: Tensor) -> Tensor:
+    """The inverse of `take` for a permutation: `result[index] = values`."""
+    return torch.empty_like(values).scatter_(0, index, values)
+
+
+def where(mask: Tensor) -> Tensor:
+    """Positions of the non-zero elements of a 1-D tensor."""
+    return mask.nonzero().squeeze(1)
+
+
+def mark(index: Tensor, length: int) -> Tensor:
+    """The inverse of `where`: a `[length]` mask that holds at `index`."""
+    return index.new_zeros(length, dtype=torch.bool).index_fill_(0, index.long(), True)
+
+
+def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Stable ascending sort of 1-D integers: `(sorted keys, order)`."""
+    length = keys.shape[0]
+    if keys.is_cpu and _RADIX_LENGTH // 6 < length < _RADIX_LENGTH:
+        keys = torch.cat([keys, keys.new_full((_RADIX_LENGTH - length,), torch.iinfo(keys.dtype).max)])
+        keys, order = keys.sort(stable=True)
+        return keys[:length], order[:length]
+    keys, order = keys.sort(stable=True)
+    return keys, order
+
+
+def narrow(keys: Tensor, bound: int) -> Tensor:
+    """Keys from `[0, bound)` in the narrowest type that keeps their order: a radix sort costs one pass a byte."""
+    if bound <= 1 << 8:
+        return keys.to(torch.uint8)
+    if bound <= 1 << 16:
+        return keys.to(torch.int16) ^ -(1 << 15)
+    return keys.to(torch.int32 if bound <= 1 << 31 else torch.int64)
+
+
+def argsort(keys: Tensor, bound: int) -> Tensor:
+    """Stable ascending order of keys from `[0, bound)`."""
+    return sort(narrow(keys, bound))[1]
+
+
+def refine(order: Tensor, keys: Tensor, bound: int) -> Tensor:
+    """Sort by `keys` from `[0, bound)`, leaving ties as `order` has them."""
+    if bound <= 1:
+        return order
+    return take(order, sort(take(narrow(keys, bound), order))[1])
+
+
+def ordered_bits(values: Tensor) -> Tensor:
+    """Integers that sort as the float32 or float64 `values` do, with -0.0 equal to 0.0."""
+    bits = (values + 0.0).view(torch.int32 if values.dtype == torch.float32 else torch.int64)
+    sign = bits >> (8 * bits.element_size() - 1)
+    return bits.bitwise_xor_(sign.bitwise_and_(torch.iinfo(bits.dtype).max))
+
+
+def descending(values: Tensor) -> Tensor:
+    """Stable order of floats from the largest to the smallest."""
+    return sort(ordered_bits(values).bitwise_not_())[1]
+
+
+def offsets(counts: Tensor) -> Tensor:
+    """`[..., n + 1]` running totals from 0: run `i` spans `offsets[i]:offsets[i + 1]`."""
+    return pad(counts, (1, 0)).cumsum(-1)
+
+
+def owners(counts: Tensor, total: int | None = None) -> Tensor:
+    """The run of each element: `[2, 0, 1]` gives `[0, 0, 2]`. Passing `total` saves a wait for the device."""
+    return torch.repeat_interleave(counts, output_size=total) if counts.numel() else counts
+
+
+def expand(starts: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
+    """List the ranges `starts[i]:starts[i] + counts[i]` end to end: `(i, position)` for each element."""
+    owner = owners(counts, total)
+    shift = starts - (counts.cumsum(0, dtype=counts.dtype) - counts)
+    return owner, take(shift, owner).add_(torch.arange(owner.shape[0], dtype=owner.dtype, device=owner.device))
+
+
+def run_starts(keys: Tensor) -> Tensor:
+    """Whether each element differs from the one before it."""
+    starts = torch.ones_like(keys, dtype=torch.bool)
+    torch.ne(keys[1:], keys[:-1], out=starts[1:])
+    return starts
+
+
+def run_positions(keys: Tensor) -> Tensor:
+    """Each element's int32 position within its run of equal keys."""
+    index = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
+    return index - (index * run_starts(keys)).cummax(0).values
+
+
+def find_runs(sorted_keys: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """`(start, count)` of the run of each wanted key."""
+    start = torch.searchsorted(sorted_keys, wanted)
+    return start, torch.searchsorted(sorted_keys, wanted, right=True) - start
+
+
+def run_sums(values: Tensor, bounds: Tensor) -> Tensor:
+    """Sums of integer `values` `[..., n]` between consecutive `bounds`."""
+    return offsets(values).index_select(-1, bounds).diff()
+
+
+def earlier_bits(bits: Tensor, positions: Tensor, longest: int) -> Tensor:
+    """The bitwise OR of the elements before each one in its run, in `log2(longest)` steps.
+
+    `bits` is `[..., n]`, `positions` comes from `run_positions`, and no run is longer than `longest`.
+    """
+    earlier = torch.zeros_like(bits)
+    earlier[..., 1:] = bits[..., :-1] * (positions[1:] > 0)
+    step = 1
+    while step < longest - 1:
+        earlier[..., step:].bitwise_or_(earlier[..., :-step] * (positions[step:] > step))
+        step *= 2
+    return earlier
+
+
+def chunks(counts: Tensor, size: int) -> Iterator[tuple[slice, int]]:
+    """Split runs into slices of about `size` elements: `(slice of runs, elements in it)`, at least once."""
+    bounds = offsets(counts)
+    total = int(bounds[-1])
+    if total <= size:
+        yield slice(None), total
+        return
+    cuts = torch.searchsorted(bounds, torch.arange(0, total, size, device=counts.device))
+    cuts = pad(cuts, (0, 1), value=counts.shape[0]).unique_consecutive()
+    for (first, before), (last, after) in pairwise(torch.stack([cuts, take(bounds, cuts)], 1).tolist()):
+        yield slice(first, last), after - before

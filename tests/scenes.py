@@ -1,0 +1,94 @@
+"""Small inputs for tests."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from lightning_map import MeanAveragePrecision
+
+
+def image(boxes, labels=None, scores=None, **more):
+    """One image's mapping from lists; every label is 0 unless given."""
+    result = {
+        "boxes": torch.tensor(boxes, dtype=torch.float32),
+        "labels": torch.tensor(labels or [0] * len(boxes)).long(),
+    }
+    if scores is not None:
+        result["scores"] = torch.tensor(scores, dtype=torch.float32)
+    return result | {key: torch.tensor(value) if isinstance(value, list) else value for key, value in more.items()}
+
+
+def row_of_boxes(count, side=12):
+    return [[20 * i, 0, 20 * i + side, side] for i in range(count)]
+
+
+def ranking(truths, outcomes):
+    """One image with `truths` objects, and a detection for each of `outcomes`, true for a hit, by descending score."""
+    boxes = row_of_boxes(truths)
+    free = iter(boxes)
+    found = [next(free) if hit else [0, 100, 12, 112] for hit in outcomes]
+    return [image(found, scores=[0.9 - 0.01 * i for i in range(len(found))])], [image(boxes)]
+
+
+def tied_scene(seed, images=6, classes=3, most=12, step=16, crowds=0.15):
+    """Boxes on a coarse grid, so that scores and overlaps tie and areas fall on the edges of their ranges."""
+    rng = np.random.default_rng(seed)
+
+    def boxes(count):
+        corner = rng.integers(0, 3, (count, 2))
+        return torch.tensor(
+            np.hstack([corner, corner + rng.choice([0, 1, 2, 2, 3, 3, 4, 6, 6, 7], (count, 2))]) * step
+        ).float()
+
+    preds, target = [], []
+    for _ in range(images):
+        found, true = rng.integers(0, most + 1), rng.integers(0, most // 2 + 2)
+        truths = boxes(true)
+        detections = boxes(found)
+        if true:
+            copies = torch.tensor(rng.random(found) < 0.4)
+            detections[copies] = truths[rng.integers(0, true, int(copies.sum()))]
+        preds.append(
+            {
+                "boxes": detections,
+                "scores": torch.tensor(rng.integers(0, 6, found) / 5).float(),
+                "labels": torch.tensor(rng.integers(0, classes, found)),
+            }
+        )
+        target.append(
+            {
+                "boxes": truths,
+                "labels": torch.tensor(rng.integers(0, classes, true)),
+                "iscrowd": torch.tensor(rng.random(true) < crowds).long(),
+                "area": torch.tensor(rng.choice([0, 0, 0, 500, 1024, 9216, 20000], true)).float(),
+            }
+        )
+    return preds, target
+
+
+def to_device(images, device):
+    return [{k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in item.items()} for item in images]
+
+
+def filled(preds, target, device="cpu", batch=4, **arguments):
+    metric = MeanAveragePrecision(**arguments).to(device)
+    for start in range(0, len(preds), batch):
+        metric.update(to_device(preds[start : start + batch], device), to_device(target[start : start + batch], device))
+    return metric
+
+
+def quietly(call, *args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return call(*args, **kwargs)
+
+
+def computed(preds, target, device="cpu", **arguments):
+    return quietly(filled(preds, target, device, **arguments).compute)
+
+
+def assert_identical(result, expected):
+    assert list(result) == list(expected)
+    for key in expected:
+        torch.testing.assert_close(result[key], expected[key], rtol=0, atol=0, check_device=False, msg=key)
