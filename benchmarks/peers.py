@@ -43,9 +43,10 @@ def records(images: Images, **more: list[Any]) -> list[dict[str, Any]]:
 
 
 def dataset(target: Images, size: tuple[int, int] = (480, 640), **more: list[Any]) -> dict[str, Any]:
+    labels = np.arange(column(target, "labels").max() + 1)
     return {
         "images": [{"id": index, "height": size[0], "width": size[1]} for index in range(len(target))],
-        "categories": [{"id": label, "name": str(label)} for label in np.unique(column(target, "labels")).tolist()],
+        "categories": [{"id": label, "name": str(label)} for label in labels.tolist()],
         "annotations": records(target, **more) if more else [],
     }
 

@@ -14,6 +14,7 @@ from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.confusion import Confusions, confuse, confusion_rules
 from lightning_map.engine.errors import BACKGROUND_OVERLAP, CountedTruths, Verdicts, judge
 from lightning_map.engine.overlaps import Overlaps
+from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import Records, merge_rows
 from lightning_map.findings import describe
 from lightning_map.geometry import Geometry, geometry_of
@@ -70,8 +71,9 @@ def evaluate(job: Job) -> Evaluation:
         parts: dict[str, dict[str, Any]] = {"by_class": {}, "headline": {}, "overlaps": {}}
         for iou_type, geometry in geometries.items():
             for part in ("by_class", "headline") if settings.average == "micro" else ("by_class",):
-                assignment = Assignment(instances, geometry, settings.rules[iou_type], pooled=part == "headline")
-                parts[part][iou_type] = assignment.records(*assignment.match())
+                rules, pooled = settings.rules[iou_type], part == "headline"
+                assignment = Assignment(instances, geometry, rules, pooled, complete=settings.extended_summary)
+                parts[part][iou_type] = assignment.records(assignment.match())
                 _note(instances.findings, assignment)
             if settings.extended_summary:
                 parts["overlaps"][iou_type] = Overlaps.of(assignment)
@@ -93,7 +95,7 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float) -> Ex
         by_class = Assignment(instances, geometries[iou_type], protocol.at_threshold(protocol.main_threshold))
         _note(instances.findings, by_class)
         pooled = Assignment(instances, geometries[iou_type], confusion_rules(protocol, iou), pooled=True)
-        pairs = pooled.edges(min(BACKGROUND_OVERLAP, iou, protocol.main_threshold))
+        pairs = Edges.cat(list(pooled.edges(min(BACKGROUND_OVERLAP, iou, protocol.main_threshold))))
         verdicts, truths = judge(by_class, pooled, pairs)
         excused = put(by_class.excused(), by_class.ranking.order).bool()
         return {"verdicts": verdicts, "truths": truths, "confusions": confuse(pooled, pairs, excused, confidence)}
@@ -120,7 +122,7 @@ def _on_all_ranks(
         geometries = {
             name: geometry_of(name, settings)(instances, settings, settings.rules[name]) for name in iou_types
         }
-        prints = fingerprints(instances, geometries[iou_types[0]])
+        prints = fingerprints(instances, geometries[iou_types[0]]) if job.exchange else instances.image_ids
         images = SeenImages(instances.image_count, instances.image_ids, prints, job.replay or Replay.none())
         return _Shard(images, instances.findings, work(instances, geometries))
 

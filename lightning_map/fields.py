@@ -1,8 +1,8 @@
 """One field of many per-image mappings as one tensor, checked from shapes and types alone."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter, contains, itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +16,21 @@ _HINTS = {
     "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
     "cls": "; `adapters.from_yolo` converts YOLO batches",
 }
-_NO_INTEGERS = torch.empty(0, dtype=torch.int64, device="cpu")
-_dtype_of = attrgetter("dtype")
+NO_INTEGERS = torch.empty(0, dtype=torch.int64, device="cpu")
+_kind_of = attrgetter("__class__", "dtype")
+_PLAIN_KINDS = {
+    (Tensor, dtype)
+    for dtype in (
+        torch.float32,
+        torch.float64,
+        torch.float16,
+        torch.bfloat16,
+        torch.int64,
+        torch.int32,
+        torch.uint8,
+        torch.bool,
+    )
+}
 
 
 class Side:
@@ -31,13 +44,11 @@ class Side:
 
     def integers(self, key: str, optional: bool = False) -> tuple[Tensor, list[int]]:
         """A 1-D integer field of any length, and that length in each image. An absent optional field is empty."""
-        with suppress(LookupError, TypeError, ValueError, RuntimeError):
-            values = [image[key] for image in self.images]
-            joined = torch.cat(values)
-            if joined.dtype is torch.int64 and joined.ndim == 1 and type(joined) is Tensor:
-                return joined, list(map(Tensor.numel, values))
+        joined, sizes = self._join_plain(key)
+        if joined is not None and joined.dtype is torch.int64 and joined.ndim == 1:
+            return joined, sizes
         values = [
-            _NO_INTEGERS if optional and key not in image else self.tensor(index, key)
+            NO_INTEGERS if optional and key not in image else self.tensor(index, key)
             for index, image in enumerate(self.images)
         ]
         for index, value in enumerate(values):
@@ -47,26 +58,26 @@ class Side:
                 self.refuse(index, key, f"must have shape (N,), got {tuple(value.shape)}")
         return join([value.reshape(-1).long() for value in values], torch.int64), list(map(Tensor.numel, values))
 
-    def column(self, key: str, *shape: int, optional: bool = False) -> Tensor:
-        """The field `key` of every object, `[sum(counts), *shape]`, as a copy. An absent optional field is zero."""
-        if optional and not any([key in image for image in self.images]):  # noqa: C419 (a list is faster)
+    def column(
+        self, key: str, *shape: int, optional: bool = False, check_unusual: Callable[[int, object], None] | None = None
+    ) -> Tensor:
+        """The field `key` of every object, `[sum(counts), *shape]`, as a copy. An absent optional field is zero.
+
+        `check_unusual` sees each image's index and value, unless all values are plain, well-formed tensors.
+        """
+        if optional and not any(map(contains, self.images, repeat(key))):
             return self._absent(shape)
-        # Well-formed tensors pass without a Python step per image; anything else takes the careful way below.
-        with suppress(LookupError, TypeError, ValueError, RuntimeError):
-            values = [image[key] for image in self.images]
-            joined = torch.cat(values)
+        joined, sizes = self._join_plain(key)
+        if joined is not None and joined.shape[1:] == shape:
             size = joined.stride(0)
-            expected = [count * size for count in self.counts] if shape else self.counts
-            if (
-                joined.shape[1:] == shape
-                and list(map(Tensor.numel, values)) == expected
-                and len(set(map(_dtype_of, values))) == 1
-                and type(joined) is Tensor
-                and not joined.is_complex()
-            ):
+            if sizes == ([count * size for count in self.counts] if shape else self.counts):
                 return joined
-        values = [self._checked(index, key, shape, optional) for index in range(len(self.images))]
-        return join(values).reshape(-1, *shape)
+        if check_unusual is not None:
+            for index, image in enumerate(self.images):
+                check_unusual(index, image.get(key))
+        return join([self._checked(index, key, shape, optional) for index in range(len(self.images))]).reshape(
+            -1, *shape
+        )
 
     def get(self, index: int, key: str) -> Any:
         """A required field of one image. A target that only names its image has no objects."""
@@ -101,6 +112,17 @@ class Side:
     def refuse(self, index: int, key: str, problem: str) -> NoReturn:
         raise ValueError(f"Image {index} of the batch: {self.name}[{index}][{key!r}] {problem}")
 
+    def _join_plain(self, key: str) -> tuple[Tensor | None, list[int]]:
+        """The usual case, without a Python step for each image: plain real tensors of one type, and their sizes."""
+        try:
+            values = list(map(itemgetter(key), self.images))
+            kinds = set(map(_kind_of, values))
+            if len(kinds) == 1 and kinds <= _PLAIN_KINDS:
+                return torch.cat(values), list(map(Tensor.numel, values))
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+            pass  # the careful way will name the cause
+        return None, []
+
     def _checked(self, index: int, key: str, shape: tuple[int, ...], optional: bool) -> Tensor:
         if optional and self.images[index].get(key) is None:
             return self.labels.new_zeros((self.counts[index], *shape), dtype=torch.bool)
@@ -123,7 +145,7 @@ def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tenso
     """Concatenate tensors of any types and devices, losing nothing: `torch.cat` would put int64 into float16."""
     if not parts:
         return torch.empty(0, dtype=empty_dtype, device="cpu")
-    if len({(part.dtype, part.device) for part in parts}) > 1:
+    if len(set(map(attrgetter("dtype", "is_cpu"), parts))) > 1:
         device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
         parts = [part for part in parts if part.numel()] or parts[:1]
         dtypes = {part.dtype for part in parts}
@@ -132,6 +154,9 @@ def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tenso
         if device.type == "mps" and dtype == torch.float64:
             device = torch.device("cpu")
         parts = [part.to(device, dtype, non_blocking=device.type != "cpu") for part in parts]
+    if parts[0].element_size() != 2:
+        return torch.cat(parts)
+    # Under autocast, `cat` refuses the other half type.
     with torch.autocast("cuda" if parts[0].is_cuda else "cpu", enabled=False):
         return torch.cat(parts)
 

@@ -55,7 +55,7 @@ class ImageOrder:
 def fingerprints(instances: Instances, geometry: Geometry) -> Tensor:
     """`[images]`: a hash of each image's truths."""
     digest = instances.truths.label + 1
-    for values in (*geometry.truth_extents, geometry.truth_areas):
+    for values in (*geometry.truth_extents.double().unbind(1), geometry.truth_areas):
         digest = (digest ^ (values + 0.0).view(torch.int64)) * _ODD_MULTIPLIER
         digest ^= digest >> 29
     return digest.new_zeros(instances.image_count).index_add_(0, instances.truths.image, digest)
@@ -65,6 +65,9 @@ def order_images(ranks: list[SeenImages], findings: Counter[str]) -> ImageOrder:
     """Put all ranks' images in one order, without the copies. Adds to `findings` where it cannot tell."""
     device = ranks[0].ids.device
     counts = [rank.count for rank in ranks]
+    if len(ranks) == 1 and not ranks[0].ids.numel():
+        positions = torch.arange(counts[0], device=device)
+        return ImageOrder([positions.int()], positions, is_unchanged=True)
     # With the ranks interleaved, images are in the order that `DistributedSampler` dealt them.
     order = sort(torch.cat([torch.arange(count, dtype=torch.int32, device=device) for count in counts]))[1]
     prints = torch.cat([rank.fingerprints for rank in ranks])

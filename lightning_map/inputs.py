@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from lightning_map.fields import Images, Side, join, on_host
+from lightning_map.fields import NO_INTEGERS, Images, Side, join, on_host
 from lightning_map.geometry import geometry_of
 from lightning_map.settings import Settings
 
@@ -51,12 +51,14 @@ def as_state(batch: Batch) -> dict[str, list[Tensor]]:
 
 def _image_ids(target: Images) -> Tensor:
     ids = [image["image_id"] for image in target if "image_id" in image]
+    if not ids:
+        return NO_INTEGERS
     if all(map(_is_integer, ids)):
         return on_host(ids)
     tensors = [on_host([value]) if _is_integer(value) else value for value in ids]
     if all(isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point() for value in tensors):
         return join([value if value.ndim == 1 else value.reshape(1) for value in tensors]).long()
-    return on_host([])
+    return NO_INTEGERS
 
 
 def _is_integer(value: object) -> bool:

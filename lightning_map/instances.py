@@ -54,7 +54,9 @@ class Instances:
         self.state = state
         self.device = device
         self.findings: Counter[str] = Counter()
-        counts = self.column("counts")
+        counts = join(state["counts"])
+        self.most_detections = int(counts[:, 0].max()) if counts.numel() else 0
+        counts = counts.to(device)
         self.image_count = counts.shape[0]
         self.image_ids = self.column("image_id")
 

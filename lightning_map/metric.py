@@ -129,11 +129,7 @@ class MeanAveragePrecision(BatchListMetric):
         integer `image_id`, and for LVIS `neg_category_ids` and `not_exhaustive_category_ids`.
         """
         self._check_unsynced("update")
-        try:
-            self._append(read_batch(preds, target, self._settings))
-        except ValueError:
-            self._update_count -= 1  # the base class has counted the call already
-            raise
+        self._append(read_batch(preds, target, self._settings))
 
     def forward(self, preds: Images, target: Images) -> dict[str, Any]:
         """`update`, and return what `compute` gives for this batch alone."""

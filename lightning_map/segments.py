@@ -4,7 +4,7 @@ A *run* is a stretch of equal keys, or a slice given by a start and a count. Not
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 # A CPU is fastest while its temporaries stay in cache; a GPU pays for launches, not bytes.
-CPU_CHUNK = 1 << 19
+CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 26
 
 # From this length up, torch radix-sorts integers on the CPU, which is several times faster.
@@ -27,11 +27,11 @@ class Table:
     """Base of the records whose fields are all tensors of one length."""
 
     def __len__(self) -> int:
-        return int(getattr(self, fields(self)[0].name).shape[0])
+        return int(next(iter(vars(self).values())).shape[0])
 
     def select(self: _Table, index: Tensor) -> _Table:
         """The rows at the integer positions `index`."""
-        return type(self)(*(take(getattr(self, field.name), index) for field in fields(self)))
+        return type(self)(*[column.index_select(0, index) for column in vars(self).values()])
 
     def filter(self: _Table, keep: Tensor) -> _Table:
         """The rows where the boolean `keep` holds."""
@@ -41,7 +41,7 @@ class Table:
     def cat(cls: type[_Table], tables: list[_Table]) -> _Table:
         if len(tables) == 1:
             return tables[0]
-        return cls(*(torch.cat([getattr(table, field.name) for table in tables]) for field in fields(cls)))
+        return cls(*map(torch.cat, zip(*(vars(table).values() for table in tables), strict=True)))
 
 
 def chunk_size(device: torch.device) -> int:
@@ -96,9 +96,7 @@ def argsort(keys: Tensor, bound: int) -> Tensor:
 
 def refine(order: Tensor, keys: Tensor, bound: int) -> Tensor:
     """Sort by `keys` from `[0, bound)`, leaving ties as `order` has them."""
-    if bound <= 1:
-        return order
-    return take(order, sort(take(narrow(keys, bound), order))[1])
+    return order if bound <= 1 else take(order, sort(take(narrow(keys, bound), order))[1])
 
 
 def ordered_bits(values: Tensor) -> Tensor:
@@ -154,27 +152,27 @@ def run_sums(values: Tensor, bounds: Tensor) -> Tensor:
     return offsets(values).index_select(-1, bounds).diff()
 
 
-def earlier_bits(bits: Tensor, positions: Tensor, longest: int) -> Tensor:
-    """The bitwise OR of the elements before each one in its run, in `log2(longest)` steps.
+def earlier_bits(bits: Tensor, positions: Tensor) -> Tensor:
+    """The bitwise OR of the elements before each one in its run, in `log2(longest run)` steps.
 
-    `bits` is `[..., n]`, `positions` comes from `run_positions`, and no run is longer than `longest`.
+    `bits` is `[..., n]`, and `positions` comes from `run_positions`.
     """
     earlier = torch.zeros_like(bits)
     earlier[..., 1:] = bits[..., :-1] * (positions[1:] > 0)
-    step = 1
-    while step < longest - 1:
+    step, last = 1, int(positions.max())
+    while step < last:
         earlier[..., step:].bitwise_or_(earlier[..., :-step] * (positions[step:] > step))
         step *= 2
     return earlier
 
 
-def chunks(counts: Tensor, size: int) -> Iterator[tuple[slice, int]]:
+def chunks(counts: Tensor, size: int, total: int | None = None) -> Iterator[tuple[slice, int]]:
     """Split runs into slices of about `size` elements: `(slice of runs, elements in it)`, at least once."""
-    bounds = offsets(counts)
-    total = int(bounds[-1])
+    total = int(counts.sum()) if total is None else total
     if total <= size:
-        yield slice(None), total
+        yield slice(0, None), total
         return
+    bounds = offsets(counts)
     cuts = torch.searchsorted(bounds, torch.arange(0, total, size, device=counts.device))
     cuts = pad(cuts, (0, 1), value=counts.shape[0]).unique_consecutive()
     for (first, before), (last, after) in pairwise(torch.stack([cuts, take(bounds, cuts)], 1).tolist()):

@@ -48,7 +48,7 @@ class BatchListMetric(Metric):
 
     def _append(self, batch: Batch) -> None:
         for name, column in batch.items():
-            getattr(self, name).append(column)
+            getattr(self, name).append(column.cpu() if self.compute_on_cpu else column)
 
     def _state(self) -> dict[str, list[Tensor]]:
         return {name: getattr(self, name) for name in self._columns}
@@ -67,6 +67,16 @@ class BatchListMetric(Metric):
             return None
         return Exchange(gather or self.dist_sync_fn or gather_all_tensors, group or self.process_group, self.device)
 
+    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        # The base wrapper counts calls that fail, and its `Module.__setattr__` calls cost more than a small batch.
+        @functools.wraps(update)
+        def counted(*args: Any, **kwargs: Any) -> None:
+            with torch.set_grad_enabled(False):
+                update(*args, **kwargs)
+            vars(self).update(_update_count=self._update_count + 1, _computed=None)
+
+        return counted
+
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         # The base wrapper squeezes one-class results, and stays synced after an error.
         @functools.wraps(compute)
@@ -79,10 +89,6 @@ class BatchListMetric(Metric):
             return self._computed
 
         return cached
-
-    def _move_list_states_to_cpu(self) -> None:
-        for parts in self._state().values():
-            parts[-1:] = [part.cpu() for part in parts[-1:]]
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Any = "") -> Module:
         # Follow a move to another device, but never a cast.

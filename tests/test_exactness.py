@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision, segments
-from lightning_map.engine import matching
+from lightning_map.engine import matching, pairs
 from lightning_map.engine.lanes import Lanes
 from tests.coco_reference import assert_same_arrays, run_pycocotools
-from tests.scenes import computed, filled, image, quietly, tied_scene
+from tests.scenes import assert_identical, computed, filled, image, quietly, tied_scene
 
 
 def assert_same_per_detection(metric, evaluator):
@@ -39,6 +39,8 @@ def check(preds, target, device, params=None, **arguments):
     result = quietly(metric.compute)
     assert_same_arrays(result, evaluator)
     assert_same_per_detection(metric, evaluator)
+    plain = computed(preds, target, device, **arguments)
+    assert_identical(plain, {key: result[key] for key in plain})
     return result, evaluator
 
 
@@ -60,14 +62,16 @@ def test_any_thresholds_caps_and_ranges(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("rounds", [0, 1])
-def test_the_host_finishes_what_the_rounds_leave(seed, rounds, device, monkeypatch):
+@pytest.mark.parametrize("rounds", [1, 100])
+def test_rounds_agree_with_the_walk(seed, rounds, device, monkeypatch):
+    monkeypatch.setattr(matching, "FEW_OFFERS", 0)
     monkeypatch.setattr(matching, "MAX_ROUNDS", rounds)
     check(*tied_scene(seed, classes=1, most=30), device)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_chunks_change_nothing(seed, device, monkeypatch):
+    monkeypatch.setattr(pairs, "_CROWDED", seed % 2 * 100)
     monkeypatch.setattr(segments, "CPU_CHUNK", 16)
     monkeypatch.setattr(segments, "GPU_CHUNK", 16)
     check(*tied_scene(seed, most=30), device)

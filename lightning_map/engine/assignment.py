@@ -1,31 +1,44 @@
 """Apply one protocol to one process's objects: who is ignored, who matches whom, and the records of that."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
-from lightning_map.engine.matching import by_preference, match
+from lightning_map.engine.matching import match
 from lightning_map.engine.pairs import Edges, find_edges
 from lightning_map.engine.ranking import Ranking
 from lightning_map.engine.records import DetectionRecords, MatchRecords, Records, TruthRecords
 from lightning_map.geometry import Geometry
 from lightning_map.instances import CheckedClasses, Instances
 from lightning_map.protocols import Protocol
-from lightning_map.segments import expand, mark, offsets, run_starts, take, where
+from lightning_map.segments import Table, expand, mark, offsets, put, run_starts, sort, take, where
+
+
+@dataclass(frozen=True)
+class Matches(Table):
+    """A detection's row, a truth, and the words `[n, W]` of the lanes in which they match."""
+
+    row: Tensor
+    truth: Tensor
+    lanes: Tensor
 
 
 class Assignment:
-    """One ranking of the detections, and what the protocol makes of each truth. `pooled` disregards the classes."""
+    """One ranking of the detections, and what the protocol makes of each truth. The flags are `Ranking`'s."""
 
-    def __init__(self, instances: Instances, geometry: Geometry, protocol: Protocol, pooled: bool = False) -> None:
+    def __init__(
+        self, instances: Instances, geometry: Geometry, protocol: Protocol, pooled: bool = False, complete: bool = False
+    ) -> None:
         self.instances = instances
         self.geometry = geometry
         self.protocol = protocol
         self.pooled = pooled
         self.lanes = Lanes(protocol, instances.device)
-        self.ranking = Ranking(instances, protocol, pooled)
+        self.ranking = Ranking(instances, protocol, pooled, complete or protocol.federated)
         self.broken = geometry.broken
         if instances.has_unscored:
             unscored = instances.detections.score == -math.inf
@@ -48,34 +61,33 @@ class Assignment:
         #: `[G]`: bit `a` is set where the truth does not count in area range `a`.
         self.ignored = self.lanes.outside(areas).masked_fill_(no_miss, self.lanes.all_areas)
 
-    def edges(self, least: float, with_broken: bool = False) -> Edges:
-        """The pairs that overlap by `least` or more, by ascending truth."""
-        edges = find_edges(self.ranking, self.geometry, self.usable, self.region, least)
-        if self.broken is None or with_broken:
-            return edges
-        return edges.filter(~take(self.broken, take(self.ranking.order, edges.place)))
+    def edges(self, least: float, with_broken: bool = False) -> Iterator[Edges]:
+        """The pairs that overlap by `least` or more, for some whole images at a time."""
+        truth_image = self.instances.truths.image
+        for edges in find_edges(self.ranking, self.geometry, truth_image, self.usable, self.region, least):
+            if self.broken is not None and not with_broken:
+                edges = edges.filter(~take(self.broken, take(self.ranking.grouped.detection, edges.row)))
+            yield edges
 
-    def match(self, edges: Edges | None = None) -> tuple[Edges, Tensor]:
-        """The edges, by place, and the lanes `[E, W]` in which each is a match."""
-        if edges is None:
-            edges = self.edges(min(self.protocol.least_overlaps))
-        edges = by_preference(edges, self.ranking.order.shape[0], self.protocol)
-        words = zip(self.lanes.passed(edges.overlap).T, self.lanes.of_areas(self.ignored).T, strict=True)
-        matched = [match(edges, *word, self.reusable, self.ranking.truth_start) for word in words]
-        return edges, torch.stack(matched, 1)
+    def match(self, blocks: Iterable[Edges] | None = None) -> Matches:
+        """Match the given edges, or by default all that pass the lowest threshold."""
+        found = []
+        for block in self.edges(min(self.protocol.least_overlaps)) if blocks is None else blocks:
+            edges, matched = match(block, self.lanes, self.ignored, self.reusable, self.ranking.truth_start)
+            found.append(Matches(edges.row, edges.truth, matched).filter(matched.amax(1)))
+        return Matches.cat(found)
 
-    def records(self, edges: Edges, matched: Tensor) -> Records:
-        """What the curves need of the result of `match`."""
+    def records(self, matches: Matches) -> Records:
+        """What the curves need of the matches."""
         ranking, instances = self.ranking, self.instances
-        won = where(matched.any(1))
-        place, matched = take(edges.place, won), take(matched, won)
-        ignored = matched & self.lanes.of_areas(take(self.ignored, take(edges.truth, won)))
-        # A detection wins each lane at most once, so adding its edges' words is their union.
+        place, order = sort(take(ranking.grouped.place, matches.row).int())
         first = run_starts(place)
-        places, row = take(place, where(first)), first.cumsum(0) - 1
+        places, row = take(place, where(first)).long(), put(first.cumsum(0) - 1, order)
+        ignored = matches.lanes & self.lanes.of_areas(take(self.ignored, matches.truth))
+        # A detection wins each lane at most once, so the sum of its matches' words is their union.
         hits, ignored = (
             words.new_zeros(places.shape[0], words.shape[1]).scatter_add_(0, row[:, None].expand_as(words), words)
-            for words in (matched ^ ignored, ignored)
+            for words in (matches.lanes ^ ignored, ignored)
         )
         score = take(instances.detections.score, ranking.order)
         return Records(
@@ -85,6 +97,11 @@ class Assignment:
             MatchRecords(places, hits, ignored),
             TruthRecords(instances.truths.image, ranking.classes.of_truth, self.ignored),
         )
+
+    def outcomes(self, matches: Matches) -> tuple[Tensor, Tensor]:
+        """`[N]` each, in input order and in the first lane: true positives, and true or false positives."""
+        hit, counted = self.records(matches).outcomes(self.lanes, 0)
+        return put(hit, self.ranking.order), put(counted, self.ranking.order)
 
     def excused(self) -> Tensor:
         """`[N]`, by place: bit `a` is set where a detection that matches nothing is no false positive in range `a`."""

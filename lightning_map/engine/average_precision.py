@@ -14,7 +14,7 @@ from lightning_map.engine.curves import Curves, trace
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.records import Records
 from lightning_map.protocols import Interpolation, Protocol
-from lightning_map.segments import expand, offsets, run_sums, take
+from lightning_map.segments import expand, offsets, take
 
 
 @dataclass(frozen=True)
@@ -125,4 +125,5 @@ def _found_under_caps(records: Records, lanes: Lanes, caps: tuple[int, ...]) -> 
     hits = lanes.flags(lanes.bytes_of(matches.hits), torch.arange(lanes.thresholds, device=records.device))
     rank = take(records.detections.rank, matches.place)
     within = (rank < rank.new_tensor(caps)[:, None]).view(torch.uint8)
-    return run_sums(hits & within[:, None], torch.searchsorted(matches.place, records.class_starts))
+    running = pad(hits & within[:, None], (1, 0)).cumsum(2, dtype=torch.int32)
+    return running.index_select(2, torch.searchsorted(matches.place, records.class_starts)).diff()

@@ -9,7 +9,7 @@ from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import ImageRows
 from lightning_map.protocols import Protocol
-from lightning_map.segments import mark, put, take, where
+from lightning_map.segments import mark, take
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,14 @@ def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
 
 def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float) -> Confusions:
     """`pooled` follows `confusion_rules`, and `pairs` include its edges. `excused` `[N]` are never false alarms."""
-    detections, truths, order = pooled.instances.detections, pooled.instances.truths, pooled.ranking.order
-    confident = take(detections.score, order) > confidence
+    detections, truths, of_row = pooled.instances.detections, pooled.instances.truths, pooled.ranking.grouped.detection
+    confident, counts = detections.score > confidence, pooled.ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
-    edges, matched = pooled.match(pairs.filter(take(confident, pairs.place) & close))
-    edges, counts = edges.filter(matched[:, 0]), pooled.ignored == 0
-    alarms = detections.filter(put(confident & ~mark(edges.place, len(detections)), order) & ~excused)
-    misses = truths.filter(counts & ~mark(edges.truth, len(truths)))
-    edges = edges.select(where(take(counts, edges.truth)))
-    found = detections.select(take(order, edges.place))
+    matches = pooled.match([pairs.filter(take(take(confident, of_row), pairs.row) & close)])
+    alarms = detections.filter(confident & ~mark(take(of_row, matches.row), len(detections)) & ~excused)
+    misses = truths.filter(counts & ~mark(matches.truth, len(truths)))
+    matches = matches.filter(take(counts, matches.truth))
+    found = detections.select(take(of_row, matches.row))
 
     def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:
         flags = torch.tensor(present, device=image.device).expand(image.shape[0], 2)
@@ -51,7 +50,7 @@ def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float
 
     return Confusions.cat(
         [
-            rows(found.image, found.label, take(truths.label, edges.truth), [True, True]),
+            rows(found.image, found.label, take(truths.label, matches.truth), [True, True]),
             rows(alarms.image, alarms.label, alarms.label, [True, False]),
             rows(misses.image, misses.label, misses.label, [False, True]),
         ]

@@ -65,7 +65,7 @@ def trace(records: Records, lanes: Lanes, wanted: range) -> Iterator[Curves]:
     class_starts = torch.searchsorted(matches.place, records.class_starts)
     hit_bytes, match_bytes = lanes.bytes_of(matches.hits), lanes.bytes_of(matches.hits | matches.ignored)
 
-    size = max(1, 2 * chunk_size(records.device) // max(1, len(matches)))
+    size = max(1, 4 * chunk_size(records.device) // max(1, len(matches)))
     for chunk in torch.arange(wanted.start, wanted.stop, device=records.device).split(size):
         area = chunk // lanes.thresholds
         hits = lanes.flags(hit_bytes, chunk)

@@ -50,13 +50,12 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     """
     detections, truths, ranking = assignment.instances.detections, assignment.instances.truths, assignment.ranking
     threshold, counts = assignment.protocol.least_overlaps[0], assignment.ignored == 0
-    edges, matched = assignment.match()
-    outcomes = assignment.records(edges, matched).outcomes(assignment.lanes, 0)
-    hit, counted = (put(flags, ranking.order) for flags in outcomes)
-    taken = mark(take(edges.truth, where(matched[:, 0])), len(truths))
+    matches = assignment.match()
+    hit, counted = assignment.outcomes(matches)
+    taken = mark(matches.truth, len(truths))
 
     pairs = pairs.filter(take(counts, pairs.truth))
-    detection = take(pooled.ranking.order, pairs.place)
+    detection = take(pooled.ranking.grouped.detection, pairs.row)
     same = take(detections.label, detection) == take(truths.label, pairs.truth)
     close = pairs.overlap >= threshold
     own_overlap, own_truth = _best(pairs, detection, where(same), len(detections))

@@ -3,11 +3,13 @@
 Lane `a * T + t` belongs to area range `a` and threshold `t`. Lanes fill the low bits of int64 *words*.
 """
 
+import math
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from lightning_map.fields import on_host
 from lightning_map.protocols import Protocol
 from lightning_map.segments import take
 
@@ -23,18 +25,27 @@ class Lanes:
         self.count = self.thresholds * self.areas
         self.device = device
         self.protocol = protocol
+        self._least = tuple(protocol.least_overlaps)
+        self._passed_by_level, self._area_words = (table.to(device) for table in _tables(self._least, self.areas))
 
-    def passed(self, overlap: Tensor) -> Tensor:
-        """`[n, W]`: the lanes whose threshold each overlap passes."""
-        least = tuple(self.protocol.least_overlaps)
-        level = torch.bucketize(overlap, overlap.new_tensor(sorted(least)), right=True)
-        return take(level.new_tensor(_passed_by_level(least, self.areas)), level)
+    def level(self, overlap: Tensor) -> Tensor:
+        """`[n]`: how many thresholds each overlap passes."""
+        return torch.bucketize(overlap, overlap.new_tensor(sorted(self._least)), right=True)
+
+    def passed(self, level: Tensor) -> Tensor:
+        """`[n, W]`: the lanes of the `level` `[n]` lowest thresholds."""
+        return _rows(self._passed_by_level, level)
 
     def outside(self, areas: Tensor) -> Tensor:
         """`[n]`: bit `a` is set where the size lies outside area range `a`."""
         bits = torch.zeros_like(areas, dtype=torch.uint8 if self.areas <= 8 else torch.int64)
+        smallest, largest = torch.stack(areas.aminmax()).tolist() if areas.numel() else (math.inf, -math.inf)
         for index, (_, low, high) in enumerate(self.protocol.area_ranges):
-            bits.add_((areas < low).logical_or_(areas > high).view(torch.uint8), alpha=1 << index)
+            # Written so that NaN among the areas skips no comparison.
+            if not smallest >= low:
+                bits.add_((areas < low).view(torch.uint8), alpha=1 << index)
+            if not largest <= high:
+                bits.add_((areas > high).view(torch.uint8), alpha=1 << index)
         return bits
 
     @property
@@ -44,9 +55,10 @@ class Lanes:
 
     def of_areas(self, bits: Tensor) -> Tensor:
         """`[n, W]`: the lanes of the area ranges set in `bits` `[n]`."""
-        one_area = (1 << self.thresholds) - 1
-        words = [_words(one_area << (area * self.thresholds), self.count) for area in range(self.areas)]
-        return (self.area_flags(bits)[..., None] * torch.tensor(words, device=self.device)[:, None]).sum(0)
+        words = bits.new_zeros(bits.shape[0], self._area_words.shape[2], dtype=torch.int64)
+        for byte, table in enumerate(self._area_words):
+            words |= _rows(table, (bits >> 8 * byte).int() & 255)
+        return words
 
     def area_flags(self, bits: Tensor) -> Tensor:
         """`[A, n]` uint8: the bits of `bits` `[n]`, one area range a row."""
@@ -66,13 +78,22 @@ class Lanes:
 
 
 @lru_cache(maxsize=32)
-def _passed_by_level(least: tuple[float, ...], areas: int) -> list[list[int]]:
-    """Row `k` has the words of the `k` lowest thresholds, in every area range."""
-    in_every_area = sum(1 << (area * len(least)) for area in range(areas))
+def _tables(least: tuple[float, ...], areas: int) -> tuple[Tensor, Tensor]:
+    """The words `[T + 1, W]` of the lowest 0 to `T` thresholds, and `[bytes, 256, W]` of each byte of area bits."""
+    thresholds, count = len(least), areas * len(least)
+    in_every_area = sum(1 << (area * thresholds) for area in range(areas))
     levels = [0]
-    for index in sorted(range(len(least)), key=least.__getitem__):
+    for index in sorted(range(thresholds), key=least.__getitem__):
         levels.append(levels[-1] | in_every_area << index)
-    return [_words(level, areas * len(least)) for level in levels]
+    one_area = (1 << thresholds) - 1
+    of_byte = [sum(one_area << (bit * thresholds) for bit in range(8) if byte >> bit & 1) for byte in range(256)]
+    by_byte = [[_words(lanes << (first * thresholds), count) for lanes in of_byte] for first in range(0, areas, 8)]
+    return on_host([_words(level, count) for level in levels]), on_host(by_byte)
+
+
+def _rows(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, by the faster route for a single column."""
+    return take(table[:, 0], index)[:, None] if table.shape[1] == 1 else take(table, index)
 
 
 def _words(lanes: int, count: int) -> list[int]:

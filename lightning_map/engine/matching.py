@@ -1,9 +1,13 @@
 """Greedy matching of detections to truths, for all groups and lanes at once.
 
 The references walk down the scores, and each detection takes the best truth that is left. Since all truths prefer
-the same detections, that outcome is the only stable matching, so it can be found in parallel rounds instead:
-every detection proposes to the best truth that has not refused it, and a truth that gets a proposal refuses all
-later detections. A few rounds settle ordinary data.
+the same detections, that outcome is the only stable matching, so it can be reached in any order:
+
+1. Most detections have one edge. Such a detection shuts every later one out of the thresholds that it passes, which
+   is a running maximum. That settles every truth whose detections have no other choice.
+2. The rest goes in parallel rounds: each detection proposes to the best truth that has not refused it, and a truth
+   that gets a proposal refuses all later detections.
+3. Once little is left, or a chain of overlapping objects settles only one link a round, walking is faster.
 """
 
 from dataclasses import dataclass
@@ -11,8 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.pairs import Edges
-from lightning_map.protocols import Protocol
 from lightning_map.segments import (
     Table,
     argsort,
@@ -20,109 +24,127 @@ from lightning_map.segments import (
     earlier_bits,
     mark,
     put,
-    refine,
     run_positions,
     run_starts,
+    sort,
     take,
     where,
 )
 
-# A chain of overlapping objects settles one link a round; past this many, walking down the scores is faster.
 MAX_ROUNDS = 10
+FEW_OFFERS = 1500
 
 
 @dataclass(frozen=True)
 class _Offers(Table):
-    """The edges still in play, in order of preference. `open` and `ignored` are words of lanes."""
+    """The edges still in play, by detection and then from its best truth to its worst."""
 
     edge: Tensor
-    place: Tensor
+    row: Tensor
+    #: Both numbered from 0, for the truths in play.
     truth: Tensor
+    group: Tensor
+    #: Words of lanes: where the edge can still match, where its truth is a last resort, and where it can be used up.
     open: Tensor
     ignored: Tensor
+    exclusive: Tensor
 
 
-def by_preference(edges: Edges, places: int, protocol: Protocol) -> Edges:
-    """Sort edges, given by ascending truth, by place and then from the best truth to the worst."""
-    order = argsort(edges.place, places)
-    first = run_starts(take(edges.place, order))
-    contested = where(~(first & first.roll(-1)))
-    rivals = take(order, contested)
-    if protocol.tie == "last":
-        rivals = rivals.flip(0)
-    best_first = refine(descending(take(edges.overlap, rivals)), take(edges.place, rivals), places)
-    order.scatter_(0, contested, take(rivals, best_first))
-    return edges.select(order if protocol.second_choice else take(order, where(first)))
+def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: Tensor) -> tuple[Edges, Tensor]:
+    """The edges that may match, and the lanes `[E, W]` in which each does.
 
-
-def match(edges: Edges, passed: Tensor, ignored: Tensor, reusable: Tensor, group: Tensor) -> Tensor:
-    """The lanes `[E]` in which each edge is a match, for one word of lanes.
-
-    Args:
-        edges: As `by_preference` returns them.
-        passed: `[E]`, the lanes whose threshold each edge passes.
-        ignored: `[G]`, the lanes in which a truth is chosen only when no other is left.
-        reusable: `[G]`, the truths that any number of detections may take.
-        group: `[G]`, non-negative, and equal for the truths that share detections.
+    For each truth, `ignored` has the area ranges in which it is chosen only when no other is left, `reusable` says
+    whether any number of detections may take it, and `group` is a number that it shares with its rivals.
     """
-    truths = group.shape[0]
-    groups = int(group.max()) + 1 if truths else 0
-    matched = torch.zeros_like(passed)
-    index = torch.arange(len(edges), device=passed.device)
-    offers = _Offers(index, edges.place, edges.truth, passed, take(ignored, edges.truth))
-    exclusive = reusable.long() - 1  # all lanes, or none
-    for _ in range(MAX_ROUNDS):
-        if not len(offers):
-            return matched
-        proposed, elsewhere = _propose(offers)
-        refused = _refuse(offers.truth, proposed & take(exclusive, offers.truth), truths)
-        matched.scatter_(0, offers.edge, proposed & ~refused)
+    if not len(edges):
+        return edges, lanes.passed(edges.row)
+    rival = _has_rival(edges.row)
+    if not lanes.protocol.second_choice:
+        ranked = _by_preference(edges, where(rival), lanes.protocol.tie)
+        edges = edges.filter(~rival | mark(take(ranked, where(run_starts(take(edges.row, ranked)))), len(edges)))
+        rival = torch.zeros_like(edges.row, dtype=torch.bool)
 
+    level, is_reusable = lanes.level(edges.overlap), take(reusable, edges.truth)
+    before_truth = edges.truth.long() * (lanes.thresholds + 1)
+    reached = (before_truth + level * ~(rival | is_reusable)).cummax(0).values
+    floor = reached.roll(1).sub_(before_truth).clamp_(min=0)
+    floor[0] = 0
+    alive = where(level > floor)
+    edges, rival, is_reusable = edges.select(alive), take(rival, alive), take(is_reusable, alive)
+    matched = lanes.passed(take(level, alive)) ^ lanes.passed(take(floor, alive))
+
+    contested = mark(take(edges.truth, where(rival & ~is_reusable)), ignored.shape[0])
+    edge = _by_preference(edges, where(rival | take(contested, edges.truth)), lanes.protocol.tie)
+    if edge.numel():
+        truth = take(edges.truth, edge)
+        fixed = [values - values.min() for values in (truth, take(group, truth))]
+        exclusive = take(is_reusable, edge).long() - 1  # all lanes, or none
+        for word, last_resort in zip(matched.unbind(1), lanes.of_areas(take(ignored, truth)).unbind(1), strict=True):
+            _settle(_Offers(edge, take(edges.row, edge), *fixed, take(word, edge), last_resort, exclusive), word)
+    return edges, matched
+
+
+def _has_rival(row: Tensor) -> Tensor:
+    """Whether each edge's detection has another."""
+    row = row - row.min()
+    return take(row.bincount() > 1, row)
+
+
+def _by_preference(edges: Edges, chosen: Tensor, tie: str) -> Tensor:
+    """The ascending edge numbers `chosen`, by detection and then from its best truth to its worst."""
+    chosen = chosen.flip(0) if tie == "last" else chosen
+    chosen = take(chosen, descending(take(edges.overlap, chosen)))
+    return take(chosen, sort(take(edges.row, chosen))[1])
+
+
+def _settle(offers: _Offers, matched: Tensor) -> None:
+    """Write the lanes in which each offer matches into `matched`, at its edge."""
+    for _ in range(MAX_ROUNDS):
+        if len(offers) <= FEW_OFFERS:
+            break
+        truths, groups = torch.stack([offers.truth.max(), offers.group.max()]).add_(1).tolist()
+        proposed, with_fallback = _propose(offers)
+        refused = _refuse(offers.truth, proposed & offers.exclusive, truths)
+        matched.scatter_(0, offers.edge, proposed & ~refused)
         # A group is settled once no refused detection has another truth to try.
-        offer_group = take(group, offers.truth)
-        unsettled = mark(take(offer_group, where(proposed & refused & elsewhere)), groups)
-        still_open = offers.open & ~refused
-        offers = _Offers(offers.edge, offers.place, offers.truth, still_open, offers.ignored)
-        offers = offers.filter(take(unsettled, offer_group) & still_open.bool())
-    return matched.scatter_(0, offers.edge, _walk(offers, take(exclusive, offers.truth)))
+        unsettled = mark(take(offers.group, where(proposed & refused & with_fallback)), groups)
+        offers.open.bitwise_and_(~refused)
+        offers = offers.filter(take(unsettled, offers.group) & offers.open.bool())
+    matched.scatter_(0, offers.edge, _walk(offers))
 
 
 def _propose(offers: _Offers) -> tuple[Tensor, Tensor]:
     """The lanes in which each offer is its detection's first choice, and those in which it may have a second."""
     counted = offers.open & ~offers.ignored
-    positions = run_positions(offers.place)
-    lanes = torch.stack([counted, offers.open])
-    earlier = earlier_bits(lanes, positions, int(positions.max()) + 1)
-    proposed = counted & ~earlier[0]
-
+    positions = run_positions(offers.row)
+    earlier_counted, earlier_open = earlier_bits(torch.stack([counted, offers.open]), positions)
     starts = positions == 0
     last = take(where(starts.roll(-1)), starts.cumsum(0) - 1)
-    any_counted = take(earlier[0] | counted, last)
-    proposed |= offers.open & ~(earlier[1] | any_counted)
-    return proposed, take(earlier[1], last)
+    any_counted = take(earlier_counted | counted, last)
+    proposed = (counted & ~earlier_counted) | (offers.open & ~(earlier_open | any_counted))
+    return proposed, take(earlier_open, last)
 
 
 def _refuse(truth: Tensor, proposed: Tensor, truths: int) -> Tensor:
     """The lanes in which an earlier detection has proposed to each offer's truth."""
     queue = argsort(truth, truths)
-    positions = run_positions(take(truth, queue))
-    return put(earlier_bits(take(proposed, queue), positions, int(positions.max()) + 1), queue)
+    return put(earlier_bits(take(proposed, queue), run_positions(take(truth, queue))), queue)
 
 
-def _walk(offers: _Offers, exclusive: Tensor) -> Tensor:
+def _walk(offers: _Offers) -> Tensor:
     """Match one detection after another, on the host."""
-    columns = torch.stack([offers.truth, offers.open, offers.ignored, exclusive])
-    truths, lanes, ignored, excludes = columns.tolist()
-    starts = where(run_starts(offers.place)).tolist()
-    matched = [0] * len(truths)
+    columns = torch.stack([offers.row, offers.truth, offers.open, offers.ignored, offers.exclusive])
+    rows, truths, lanes, ignored, exclusive = columns.tolist()
+    starts = [offer for offer, row in enumerate(rows) if not offer or row != rows[offer - 1]]
+    matched = [0] * len(rows)
     taken = dict.fromkeys(truths, 0)
-    for start, end in zip(starts, [*starts[1:], len(truths)], strict=False):
+    for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
         wanted = -1
         for flip in (-1, 0):  # the truths that count, then the ignored ones
             for offer in range(start, end):
                 won = wanted & lanes[offer] & (ignored[offer] ^ flip) & ~taken[truths[offer]]
                 if won:
                     matched[offer] |= won
-                    taken[truths[offer]] |= won & excludes[offer]
+                    taken[truths[offer]] |= won & exclusive[offer]
                     wanted &= ~won
     return columns.new_tensor(matched)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import ImageRows
-from lightning_map.segments import argsort, refine, take, where
+from lightning_map.segments import sort, take, where
 
 Matrices = dict[tuple[int, int], Tensor | list[float]]
 
@@ -23,13 +24,11 @@ class Overlaps(ImageRows):
     @classmethod
     def of(cls, assignment: Assignment) -> "Overlaps":
         ranking, truths = assignment.ranking, assignment.instances.truths
-        edges = assignment.edges(0.0, with_broken=True)
-        image = take(truths.image, edges.truth)
-        order = refine(argsort(edges.place, ranking.order.shape[0]), image, assignment.instances.image_count)
-        edges = edges.select(order)
+        edges = Edges.cat(list(assignment.edges(0.0, with_broken=True)))
+        edges = edges.select(sort(edges.row)[1])
         label = take(ranking.classes.labels, take(ranking.classes.of_truth, edges.truth))
-        width = edges.place.unique_consecutive(return_counts=True)[1]
-        return cls(take(image, order), label, width.repeat_interleave(width), edges.overlap.float())
+        width = take(edges.row.bincount(), edges.row)
+        return cls(take(truths.image, edges.truth), label, width, edges.overlap.float())
 
     def matrices(self, images: int, labels: list[int], device: torch.device) -> Matrices:
         """As pycocotools has them: by `(image, label)`, with an empty list where either side has no objects."""

@@ -1,83 +1,107 @@
 """Find the *edges*: the pairs of a detection and a truth, in one group, that overlap enough to match."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lightning_map.engine.ranking import Grouped, Ranking
+from lightning_map.engine.ranking import Ranking
 from lightning_map.geometry import Geometry
 from lightning_map.segments import Table, chunk_size, chunks, expand, ordered_bits, run_starts, sort, take, where
 
 MAX_PAIRS = 10**10
 MAX_EDGES = 2 * 10**8
+# With more pairs than this for each detection, sorting detections by `x` costs less than the pairs that it spares.
+_CROWDED = 12
+_SIGN_BITS = -0x7FFFFFFF80000000  # of two float32 in one int64
 
 
 @dataclass(frozen=True)
 class Edges(Table):
-    place: Tensor
+    """By truth, and for each truth by row: from the most confident detection down."""
+
+    row: Tensor
     truth: Tensor
     overlap: Tensor
 
 
-@dataclass(frozen=True)
-class _Search(Table):
-    """For each truth, the run of candidates to try."""
+def find_edges(
+    ranking: Ranking, geometry: Geometry, image: Tensor, usable: Tensor, region: Tensor, least: float
+) -> Iterator[Edges]:
+    """The edges with an overlap of `least` or more, for some whole images at a time, and at least once.
 
-    truth: Tensor
-    start: Tensor
-    count: Tensor
-
-
-def find_edges(ranking: Ranking, geometry: Geometry, usable: Tensor, region: Tensor, least: float) -> Edges:
-    """The edges with an overlap of `least` or more, by ascending truth.
-
-    `usable` `[G]` says which truths take part, and `region` `[G]` which are measured by the detection's share.
+    For each of the `G` truths, `image` is its image, `usable` says whether it takes part, and `region` whether it is
+    measured by the detection's share.
     """
-    truth = torch.arange(usable.shape[0], device=usable.device)
-    search = _Search(truth, ranking.truth_start, ranking.truth_count).filter(usable & (ranking.truth_count > 0))
-    candidates, y = ranking.grouped, None
+    size, count, found = max(1, chunk_size(image.device) // 4), ranking.truth_count * usable, 0
+    cuts = [0, image.shape[0]]
+    if image.shape[0] > size:
+        cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
     windows = geometry.windows(least)
+    for first, last in pairwise(cuts):
+        parts = []
+        for row, truth in _candidates(ranking, geometry, windows, slice(first, last), count[first:last]):
+            overlap = geometry.overlap(take(ranking.grouped.detection, row), truth, take(region, truth), least)
+            parts.append(Edges(row, truth, overlap).filter(overlap >= least))
+            found += len(parts[-1])
+            _check_size(found, MAX_EDGES, "that overlap")
+        edges = Edges.cat(parts)
+        key = edges.row.add(edges.truth.long(), alpha=len(ranking.grouped))
+        yield edges.select(sort(key)[1]) if (key.diff() < 0).any() else edges
+
+
+def _candidates(
+    ranking: Ranking, geometry: Geometry, windows: tuple[Tensor, Tensor] | None, truths: slice, count: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The int32 `(row, truth)` of the pairs whose detection lies in the truth's window, a chunk at a time."""
+    start, rows = ranking.truth_start[truths], None
+    first, last, pairs = (
+        torch.stack([start.min(), (start + count).max(), count.sum()]).tolist() if len(start) else [0] * 3
+    )
+    start = start - first
     if windows is not None:
-        search, candidates, y = _narrow_by_x(search, candidates, geometry, windows)
-    _check_size(int(search.count.sum()), MAX_PAIRS, "pairs of a detection and a truth to compare")
+        low, high = (corner[truths] + 0.0 for corner in windows)
+        anchors = geometry.anchors(ranking.grouped.detection[first:last]) + 0.0
+        if pairs > _CROWDED * (last - first):
+            group = run_starts(ranking.grouped.group[first:last]).cumsum(0) << 32
+            rows, start, count = _sorted_by_x(group, anchors[:, 0], start, count, low[:, 0], high[:, 0])
+            anchors, pairs = take(anchors, rows), int(count.sum())
+    _check_size(pairs, MAX_PAIRS, "to compare")
 
-    found, size = [], 0
-    start, count = search.start.int(), search.count.int()
-    for rows, total in chunks(count, chunk_size(usable.device)):
-        row, candidate = expand(start[rows], count[rows], total)
-        truth = take(search.truth[rows], row)
-        if windows is not None and y is not None:
-            height = take(y, candidate)
-            inside = where((height >= take(windows[1], truth)).logical_and_(height <= take(windows[3], truth)))
-            truth, candidate = take(truth, inside), take(candidate, inside)
-        overlap = geometry.overlap(take(candidates.detection, candidate), truth, take(region, truth), least)
-        close = where(overlap >= least)
-        found.append(Edges(take(candidates.place, take(candidate, close)), take(truth, close), take(overlap, close)))
-        size += close.shape[0]
-        _check_size(size, MAX_EDGES, "pairs of a detection and a truth that overlap")
-    return Edges.cat(found)
+    for part, total in chunks(count, chunk_size(count.device), pairs):
+        truth, row = expand(start[part].int(), count[part].int(), total)
+        if windows is not None:
+            inside = where(_between(low[part], high[part], truth, anchors, row))
+            truth, row = take(truth, inside), take(row, inside)
+        yield (row if rows is None else take(rows, row)).add_(first), truth.add_(truths.start + part.start)
 
 
-def _narrow_by_x(
-    search: _Search, grouped: Grouped, geometry: Geometry, windows: Tensor
-) -> tuple[_Search, Grouped, Tensor]:
-    """Sort the groups that have truths by `x`, and cut each truth's run down to its window. Also returns `y`."""
-    starts, order = sort(search.start.int())
-    groups = search.select(take(order, where(run_starts(starts))))
-    group, position = expand(groups.start, groups.count)
-    x, y = geometry.anchors(take(grouped.detection, position))
-    keys, order = sort(take(groups.start << 32, group).add_(ordered_bits(x)))
-
-    low, high = ((search.start << 32) + ordered_bits(take(windows[side], search.truth)) for side in (0, 2))
-    start = torch.searchsorted(keys, low)
-    count = torch.searchsorted(keys, high, right=True) - start
-    return _Search(search.truth, start, count), grouped.select(take(position, order)), take(y, order)
+def _sorted_by_x(
+    group: Tensor, x: Tensor, start: Tensor, count: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort each group's rows by `x`, and cut each truth's run down to its window: `(rows, start, count)`."""
+    keys, rows = sort(group + ordered_bits(x))
+    own_group = take(group, start.clamp(max=group.shape[0] - 1))
+    first = torch.searchsorted(keys, own_group + ordered_bits(low))
+    last = torch.searchsorted(keys, own_group + ordered_bits(high), right=True)
+    return rows.int(), first, (last - first).clamp_(min=0).minimum(count)
 
 
-def _check_size(size: int, limit: int, what: str) -> None:
-    if size > limit:
+def _between(low: Tensor, high: Tensor, truth: Tensor, points: Tensor, row: Tensor) -> Tensor:
+    """Whether `low[truth] <= points[row] <= high[truth]` on both axes. Each `(x, y)` moves as one int64, for speed."""
+    low, high, point = (
+        take(table.view(-1).view(torch.int64), index).view(torch.float32)
+        for table, index in ((low, truth), (high, truth), (points, row))
+    )
+    above, below = torch.sub(point, low, out=low).view(torch.int64), high.sub_(point).view(torch.int64)
+    return above.bitwise_or_(below).bitwise_and_(_SIGN_BITS).bool().logical_not_()
+
+
+def _check_size(pairs: int, limit: int, which: str) -> None:
+    if pairs > limit:
         raise ValueError(
-            f"There are over {limit:,} {what}, which is the limit. Lower `max_detection_thresholds`, raise the lowest "
-            "IoU threshold, or split the images."
+            f"There are more pairs of a detection and a truth {which} than the limit of {limit:,}. Lower "
+            "`max_detection_thresholds`, raise the lowest IoU threshold, or split the images."
         )

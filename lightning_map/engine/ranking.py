@@ -1,7 +1,8 @@
 """Put detections in the two orders that the engine needs.
 
 - *Ranked*: by class, then by descending score, then by input order. A position in it is a detection's *place*.
-- *Grouped*: by image, then as ranked. A *group*, the detections of one class in one image, is one run of it.
+- *Grouped*: by image, then as ranked. A *group*, the detections of one class in one image, is one run of it, and a
+  position in it is a *row*.
 """
 
 from dataclasses import dataclass
@@ -11,12 +12,23 @@ from torch import Tensor
 
 from lightning_map.instances import Instances, Objects
 from lightning_map.protocols import Protocol
-from lightning_map.segments import Table, argsort, descending, find_runs, put, refine, run_positions, take, where
+from lightning_map.segments import (
+    Table,
+    descending,
+    find_runs,
+    mark,
+    owners,
+    put,
+    refine,
+    run_positions,
+    take,
+    where,
+)
 
 
 @dataclass(frozen=True)
 class Classes:
-    """The `K` labels seen, ascending, and each object's index into them."""
+    """The `K` labels seen, ascending, and each object's int32 index into them."""
 
     labels: Tensor
     of_detection: Tensor
@@ -43,44 +55,52 @@ class Classes:
 
 @dataclass(frozen=True)
 class Grouped(Table):
-    """The detections within the cap, in grouped order."""
-
     group: Tensor
     detection: Tensor
     place: Tensor
 
 
 class Ranking:
-    """Both orders of one process's detections. With `pooled`, all objects are of one class."""
+    """Both orders of one process's detections.
 
-    def __init__(self, instances: Instances, protocol: Protocol, pooled: bool = False) -> None:
-        detections, truths = instances.detections, instances.truths
+    With `pooled`, all objects are of one class. Unless it is `complete`, a group that has no truth and is within the
+    cap may be left out of `grouped`, and its detections then have rank 0.
+    """
+
+    def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
+        detections, truths, images = instances.detections, instances.truths, instances.image_count
         labels = (detections.label, truths.label)
         self.classes = classes = Classes.of(*(map(torch.zeros_like, labels) if pooled else labels))
-        self._group_type = torch.int32 if instances.image_count * len(classes) < 1 << 31 else torch.int64
+        self._groups = images * len(classes)
+        cap = protocol.caps[-1] if protocol.caps and instances.most_detections > protocol.caps[-1] else None
 
         by_score = descending(detections.score)
         #: `[N]`: the detection at each place, and its image.
         self.order = refine(by_score, classes.of_detection, len(classes))
         self.image = take(detections.image, self.order)
-        place = argsort(self.image, instances.image_count)
-        detection = take(self.order, place)
-        group = self._group(detections.image, take(classes.of_detection, detection))
-        self.grouped = Grouped(group, detection, place)
+        group = self._group(self.image, owners(classes.detection_counts.int(), len(detections)))
+        truth_group = self._group(truths.image, classes.of_truth)
+        if complete:
+            place = torch.arange(len(detections), device=group.device)
+        else:
+            place = self._places_that_matter(group, truth_group, cap)
+        place = refine(place, self.image, images)
+        self.grouped = Grouped(take(group, place), take(self.order, place), place)
 
         #: `[N]`: at each place, how many detections come before it in the count towards the cap.
-        if protocol.cap_per_image:
-            by_image = refine(by_score, detections.image, instances.image_count)
-            rank = take(put(run_positions(detections.image), by_image), detection)
-        else:
-            rank = run_positions(group)
-        self.rank = put(rank, place)
-        self.cut = int((rank >= protocol.caps[-1]).count_nonzero()) if protocol.caps else 0
-        if self.cut:
-            self.grouped = self.grouped.filter(rank < protocol.caps[-1])
+        self.rank = torch.zeros_like(self.image)
+        if not protocol.cap_per_image:
+            self.rank.scatter_(0, place, run_positions(self.grouped.group))
+        elif cap or len(protocol.caps) > 1:
+            by_image = refine(by_score, detections.image, images)
+            self.rank = take(put(run_positions(detections.image), by_image), self.order)
+        #: How many detections are beyond the cap. They are not in `grouped`.
+        self.cut = int((self.rank >= cap).count_nonzero()) if cap else 0
+        if cap and self.cut:
+            self.grouped = self.grouped.filter(take(self.rank, place) < cap)
 
         #: `[G]`: the run of `grouped` that shares each truth's image and class.
-        self.truth_start, self.truth_count = find_runs(self.grouped.group, self._group(truths.image, classes.of_truth))
+        self.truth_start, self.truth_count = find_runs(self.grouped.group, truth_group)
 
     def runs_of(self, objects: Objects) -> tuple[Tensor, Tensor]:
         """`(start, count)` of the run of `grouped` that shares each object's image and label."""
@@ -89,4 +109,15 @@ class Ranking:
         return start, count * known
 
     def _group(self, image: Tensor, class_index: Tensor) -> Tensor:
-        return class_index.to(self._group_type).add(image, alpha=len(self.classes))
+        return class_index.to(torch.int32 if self._groups < 1 << 31 else torch.int64).add(
+            image, alpha=len(self.classes)
+        )
+
+    def _places_that_matter(self, group: Tensor, truth_group: Tensor, cap: int | None) -> Tensor:
+        """The places in groups that have a truth or exceed the cap, and in a few that share a hash with one."""
+        slots = 1 << min(self._groups, 2 * group.shape[0]).bit_length()
+        slot = group & (slots - 1)
+        matters = mark(truth_group & (slots - 1), slots)
+        if cap:
+            matters |= slot.bincount(minlength=slots) > cap
+        return where(take(matters, slot))

@@ -20,7 +20,7 @@ class Geometry(ABC):
     detection_areas: Tensor
     #: `[G]` float64 sizes, for the truths that come without an `area`.
     truth_areas: Tensor
-    #: `[4, G]` float64 `x1, y1, x2, y2` of the upright box round each truth.
+    #: `[G, 4]`: `x1, y1, x2, y2` of the upright box round each truth.
     truth_extents: Tensor
     #: `[N]`, if there are any: detections that are not finite, and so match nothing.
     broken: Tensor | None = None
@@ -43,15 +43,15 @@ class Geometry(ABC):
         may be given as 0.
         """
 
-    def windows(self, least: float) -> Tensor | None:
-        """`[4, G]` float32 corners: only a detection whose anchor lies between them can overlap the truth by `least`.
+    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
+        """Two float32 corners `[G, 2]`: only a detection anchored between them can overlap the truth by `least`.
 
         `None` has the engine try every pair.
         """
         return None
 
-    def anchors(self, detection: Tensor) -> tuple[Tensor, Tensor]:
-        """The float32 `x` and `y` `[n]` of the given detections, for a geometry that has `windows`."""
+    def anchors(self, detection: Tensor) -> Tensor:
+        """One float32 point `[n, 2]` for each of the given detections, for a geometry that has `windows`."""
         raise NotImplementedError
 
 
@@ -68,20 +68,16 @@ def ratio(shared: Tensor, detection_area: Tensor, truth_area: Tensor, region: Te
 def could_reach(
     extents: tuple[Tensor, Tensor], areas: tuple[Tensor, Tensor], region: Tensor, least: float, protocol: Protocol
 ) -> Tensor:
-    """Whether pairs could overlap by `least`, judging by their upright extents `[4, P]` and their areas `[P]`."""
-    most = shared_area(*extents).double().minimum(torch.minimum(*areas))
+    """Whether pairs could overlap by `least`, judging by their upright extents `[P, 4]` and their areas `[P]`."""
+    most = shared_area(*extents, torch.float64).minimum(torch.minimum(*areas))
     return (ratio(most, *areas, region, protocol) >= least * (1 - 1e-6)) & (most > 0)
 
 
-def shared_area(first: Tensor, second: Tensor, extra_side: int = 0) -> Tensor:
-    """The area `[P]` common to pairs of upright boxes, each `[4, P]` corners."""
-    sides = torch.minimum(first[2:4], second[2:4]).sub_(torch.maximum(first[:2], second[:2]))
+def shared_area(first: Tensor, second: Tensor, dtype: torch.dtype, extra_side: int = 0) -> Tensor:
+    """The area `[P]` common to pairs of upright boxes, each `[P, 4]` corners, worked out in `dtype`."""
+    (x1, y1, _, _), (_, _, x2, y2) = torch.maximum(first, second).unbind(1), torch.minimum(first, second).unbind(1)
+    width, height = x2.to(dtype, copy=True).sub_(x1), y2.to(dtype, copy=True).sub_(y1)
     if extra_side:
-        sides += extra_side
-    sides.clamp_(min=0)
-    return sides[0] * sides[1]
-
-
-def columns_at(table: Tensor, index: Tensor) -> Tensor:
-    """`table[:, index]` of a `[rows, n]` table, several times faster."""
-    return table.gather(1, index.long().expand(table.shape[0], -1))
+        width += extra_side
+        height += extra_side
+    return width.clamp_(min=0).mul_(height.clamp_(min=0))

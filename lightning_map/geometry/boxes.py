@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.fields import Side, widen
-from lightning_map.geometry.base import Geometry, columns_at, ratio, shared_area
+from lightning_map.geometry.base import Geometry, ratio, shared_area
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import take
@@ -17,7 +17,7 @@ _NORMALISED_REACH, _PIXEL_REACH = 1.1, 4.0
 
 
 class Boxes(Geometry):
-    """Boxes stay as given until they are paired, and are widened to float64 before any arithmetic."""
+    """Boxes stay as given until they are paired, and all arithmetic rounds as the protocol's reference does."""
 
     @staticmethod
     def read(detections: Side, truths: Side, settings: Settings) -> dict[str, Tensor]:
@@ -28,12 +28,13 @@ class Boxes(Geometry):
         self.protocol = protocol
         self.extra_side = int(protocol.arithmetic == "voc")
         self.boxes, truths = load_boxes(instances)
-        self.truth_extents, truth_sides = corners_and_sides(truths, self.format)
-        check_truths(instances, truths, truth_sides, self.format)
-        self.truth_areas = truth_sides[0] * truth_sides[1]
-        self.truth_table = self._table(truths)
+        self.truth_sides = sides_of(truths, self.format)
+        check_truths(instances, truths, self.truth_sides, self.format)
+        self.truth_areas = torch.mul(*self.truth_sides)
+        self.truth_extents = self._corners(truths)
         self.broken = find_broken(self.boxes)
         self.detection_areas = box_areas(self.boxes, self.format, self.broken)
+        self.areas_for_overlap = self._areas(self.boxes, self.detection_areas), self._areas(truths, self.truth_areas)
 
         if protocol.area_ranges[0].low >= 0:
             instances.findings["inverted"] += int((self.detection_areas < 0).count_nonzero())
@@ -44,49 +45,48 @@ class Boxes(Geometry):
             )
 
     def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
-        found, true = self._table(take(self.boxes, detection)), columns_at(self.truth_table, truth)
-        return ratio(shared_area(found, true, self.extra_side), found[4], true[4], region, self.protocol)
+        found, true = self._corners(take(self.boxes, detection)), take(self.truth_extents, truth)
+        found_area, true_area = take(self.areas_for_overlap[0], detection), take(self.areas_for_overlap[1], truth)
+        shared = shared_area(found, true, true_area.dtype, self.extra_side)
+        return ratio(shared, found_area, true_area, region, self.protocol)
 
-    def windows(self, least: float) -> Tensor | None:
-        # Along each axis, the centre of a match lies within this many of the truth's sides from the truth's centre.
+    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
         if least < 1e-6:
             return None
+        # Along each axis, the centre of a match lies within this many of the truth's sides from the truth's centre.
         reach = max(0.5, (1 - least) / (2 * least))
-        low, high = self.truth_extents[:2], self.truth_extents[2:]
-        centre, sides = (low + high) / 2, high - low + self.extra_side
-        radius = reach * (sides + 1e-5 * (centre.abs() + sides))  # with room for float32 rounding
-        return torch.cat([centre - radius, centre + radius]).float()
+        centres = centres_of(self.truth_extents, "xyxy")
+        sides = torch.stack([side.float() for side in self.truth_sides], 1).add_(self.extra_side)
+        radii = sides.mul_(1 + 1e-5).add_(centres.abs(), alpha=1e-5).mul_(reach)  # with room for float32 rounding
+        return centres - radii, centres + radii
 
-    def anchors(self, detection: Tensor) -> tuple[Tensor, Tensor]:
-        x, y, third, fourth = take(self.boxes, detection).unbind(1)
-        if self.format == "xyxy":
-            x, y = (x + third).mul_(0.5), (y + fourth).mul_(0.5)
-        elif self.format == "xywh":
-            x, y = x.add(third, alpha=0.5), y.add(fourth, alpha=0.5)
-        return x.float(), y.float()
+    def anchors(self, detection: Tensor) -> Tensor:
+        return centres_of(take(self.boxes, detection), self.format)
 
-    def _table(self, boxes: Tensor) -> Tensor:
-        """`[5, n]`: corners and area, rounded exactly as the protocol's reference rounds them."""
-        table, sides = corners_and_sides(boxes, self.format, spare_rows=1)
+    def _corners(self, boxes: Tensor) -> Tensor:
+        corners = corners_of(boxes, self.format)
+        return corners.float() if self.protocol.arithmetic == "yolo" else corners
+
+    def _areas(self, boxes: Tensor, plain: Tensor) -> Tensor:
         if self.protocol.arithmetic == "yolo":
-            table = table.float()
-            sides = table[2:4] - table[:2]
-        elif self.extra_side:
-            sides += self.extra_side
-        torch.mul(sides[0], sides[1], out=table[4])
-        return table
+            x1, y1, x2, y2 = self._corners(boxes).unbind(1)
+            return (x2 - x1).mul_(y2 - y1)
+        if self.extra_side:
+            width, height = sides_of(boxes, self.format)
+            return width.add_(1).mul_(height.add_(1))
+        return plain
 
 
 def read_boxes(side: Side, settings: Settings, optional: bool = False) -> Tensor:
     """The `[n, width]` boxes of one side of a batch, as given."""
-    for index, image in enumerate(side.images):
-        boxes = image.get("boxes")
-        if type(boxes) is not Tensor and hasattr(boxes, "format") and hasattr(boxes, "canvas_size"):
-            declared = boxes.format.name.lower()  # type: ignore[union-attr]
-            if declared != settings.box_format:
-                problem = f"are BoundingBoxes in format {declared!r}, but `box_format` is {settings.box_format!r}"
-                side.refuse(index, "boxes", problem)
-    return side.column("boxes", BOX_WIDTHS[settings.box_format], optional=optional)
+
+    def check_format(index: int, boxes: object) -> None:
+        declared = getattr(getattr(boxes, "format", None), "name", settings.box_format).lower()
+        if declared != settings.box_format:
+            problem = f"are BoundingBoxes in format {declared!r}, but `box_format` is {settings.box_format!r}"
+            side.refuse(index, "boxes", problem)
+
+    return side.column("boxes", BOX_WIDTHS[settings.box_format], optional=optional, check_unusual=check_format)
 
 
 def load_boxes(instances: Instances) -> tuple[Tensor, Tensor]:
@@ -102,33 +102,46 @@ def load_boxes(instances: Instances) -> tuple[Tensor, Tensor]:
 
 
 def _reach(boxes: Tensor) -> float:
-    """How far from the origin a typical box ends, from a sample; NaN without boxes."""
-    if not boxes.shape[0]:
-        return math.nan
-    return float(boxes[:: boxes.shape[0] // 512 + 1, :4].abs().amax(1).nanquantile(0.75, interpolation="higher"))
+    """How far from the origin three quarters of a sample of the boxes stay; NaN without any finite box."""
+    sample = boxes[:: boxes.shape[0] // 128 + 1, :4].abs().amax(1).tolist()
+    reaches = sorted(filter(math.isfinite, sample))
+    return float(reaches[3 * len(reaches) // 4]) if reaches else math.nan
 
 
-def corners_and_sides(boxes: Tensor, box_format: str, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
-    """Float64 corners `[4 + spare_rows, n]` and sides `[2, n]` of `[n, 4]` boxes.
+def sides_of(boxes: Tensor, box_format: str) -> tuple[Tensor, Tensor]:
+    """The float64 widths and heights `[n]` of `[n, 4]` boxes."""
+    x, y, width, height = boxes.unbind(1)
+    width, height = width.to(torch.float64, copy=True), height.to(torch.float64, copy=True)
+    return (width.sub_(x), height.sub_(y)) if box_format == "xyxy" else (width, height)
 
-    The far corner is the near one plus the sides, as pycocotools has it; the last bit can decide a match.
-    """
-    table = boxes.new_empty((4 + spare_rows, boxes.shape[0]), dtype=torch.float64)
-    table[:4] = boxes.T
-    near, far = table[:2], table[2:4]
-    sides = far - near if box_format == "xyxy" else far.clone()
-    if box_format == "cxcywh":
-        near.sub_(sides, alpha=0.5)
-    torch.add(near, sides, out=far)
-    return table, sides
+
+def corners_of(boxes: Tensor, box_format: str) -> Tensor:
+    """`[n, 4]` boxes as `xyxy`. The far corner is the near one plus the float64 side, as pycocotools has it."""
+    if box_format == "xyxy" and boxes.dtype == torch.float32:
+        return boxes  # that sum gives it back exactly
+    corners = boxes.to(torch.float64, copy=True)
+    x, y, width, height = corners.unbind(1)
+    for near, side in ((x, width), (y, height)):
+        if box_format == "xyxy":
+            side.sub_(near)
+        elif box_format == "cxcywh":
+            near.sub_(side, alpha=0.5)
+        side.add_(near)
+    return corners
+
+
+def centres_of(boxes: Tensor, box_format: str) -> Tensor:
+    """The float32 centres `[n, 2]` of `[n, 4]` boxes."""
+    centres = boxes.new_empty(boxes.shape[0], 2)
+    x, y, third, fourth = boxes.unbind(1)
+    for centre, near, other in zip(centres.unbind(1), (x, y), (third, fourth), strict=True):
+        torch.add(near, other, alpha={"xyxy": 1, "xywh": 0.5, "cxcywh": 0}[box_format], out=centre)
+    return (centres.mul_(0.5) if box_format == "xyxy" else centres).float()
 
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
-    width, height = (boxes[:, column].to(torch.float64, copy=True) for column in (2, 3))
-    if box_format == "xyxy":
-        width -= boxes[:, 0]
-        height -= boxes[:, 1]
+    width, height = sides_of(boxes, box_format)
     width *= height
     return width if broken is None else width.masked_fill_(broken, math.nan)
 
@@ -138,9 +151,12 @@ def find_broken(coordinates: Tensor) -> Tensor | None:
     return None if math.isfinite(coordinates.sum()) else ~coordinates.isfinite().flatten(1).all(1)
 
 
-def check_truths(instances: Instances, boxes: Tensor, sides: Tensor, box_format: str) -> None:
-    """Refuse `[G, width]` truths that are not finite, or whose `[2, G]` sides are negative."""
-    bad = ~boxes.isfinite().all(1) | (sides < 0).any(0)
-    if bad.any():
+def check_truths(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...], box_format: str) -> None:
+    """Refuse `[G, width]` truths that are not finite, or that have a negative one among their `sides` `[G]`."""
+    bad = find_broken(boxes)
+    if sides:
+        negative = torch.minimum(*sides) < 0
+        bad = negative if bad is None else bad | negative
+    if bad is not None and bad.any():
         problem = f"is not a finite box with non-negative sides. Is `box_format={box_format!r}` right for these boxes?"
         instances.refuse_truths(bad, boxes, problem)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_map.fields import Side, widen
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry
-from lightning_map.geometry.boxes import box_areas, check_truths, corners_and_sides, find_broken, read_boxes
+from lightning_map.geometry.boxes import box_areas, check_truths, corners_of, find_broken, read_boxes, sides_of
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where
@@ -32,9 +32,9 @@ class Keypoints(Geometry):
         self.detection_areas = self._detection_areas(widen(instances.column("pred_boxes")), settings.box_format)
 
         boxes = widen(instances.column("target_boxes"))
-        self.truth_extents, sides = corners_and_sides(boxes, settings.box_format)
-        check_truths(instances, boxes, sides, settings.box_format)
-        self.truth_areas = sides[0] * sides[1]
+        width, height = sides_of(boxes, settings.box_format)
+        check_truths(instances, boxes, (width, height), settings.box_format)
+        self.truth_extents, self.truth_areas = corners_of(boxes, settings.box_format), width * height
         truths = instances.column("target_keypoints").double()
         labelled = truths[..., 2] > 0
         points = truths[..., :2].permute(2, 0, 1).where(labelled, 0.0)
@@ -49,9 +49,9 @@ class Keypoints(Geometry):
             self.counts = labelled.sum(1).double() + YOLO_EPSILON
         else:
             self.unlabelled = ~labelled.any(1)
-            nobody = self.unlabelled[:, None]
-            self.low = torch.where(nobody, (self.truth_extents[:2] - sides)[..., None], self.low)
-            self.high = torch.where(nobody, (self.truth_extents[:2] + 2 * sides)[..., None], self.high)
+            nobody, corner, sides = self.unlabelled[:, None], self.truth_extents.T[:2], torch.stack([width, height])
+            self.low = torch.where(nobody, (corner - sides)[..., None], self.low)
+            self.high = torch.where(nobody, (corner + 2 * sides)[..., None], self.high)
             labelled = labelled | nobody
             given = instances.truths.area
             self.scale = torch.where(given > 0, given, self.truth_areas) + math.ulp(1.0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.fields import Side, join, on_host
-from lightning_map.geometry.base import Geometry, columns_at, could_reach, ratio
+from lightning_map.geometry.base import Geometry, could_reach, ratio
 from lightning_map.geometry.run_lengths import RunLengthError, read_run_lengths, size_of
 from lightning_map.geometry.strips import MAX_SIDE, Strips, from_dense, measure, shared_pixels
 from lightning_map.instances import Instances
@@ -46,7 +46,7 @@ class Masks(Geometry):
             self.detection_areas = torch.where(given > 0, given, self.pixels)
 
     def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
-        extents = columns_at(self.extents, detection), columns_at(self.truth_extents, truth)
+        extents = take(self.extents, detection), take(self.truth_extents, truth)
         areas = take(self.pixels, detection), take(self.truth_areas, truth)
         near = where(could_reach(extents, areas, region, least, self.protocol))
         shared = shared_pixels(self.masks, self.truth_masks, take(detection, near), take(truth, near))

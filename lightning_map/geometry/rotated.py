@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import YOLO_EPSILON, Geometry, columns_at, could_reach, ratio
-from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes
+from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
+from lightning_map.geometry.boxes import Boxes, centres_of, check_truths, find_broken, load_boxes
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where
@@ -26,7 +26,7 @@ class RotatedBoxes(Geometry):
         self.protocol = protocol
         self.rectangles = settings.box_format != "xyxyxyxy"
         found, true = load_boxes(instances)
-        check_truths(instances, true, true.T[2:4] if self.rectangles else true.T[:0], settings.box_format)
+        check_truths(instances, true, true.unbind(1)[2:4] if self.rectangles else (), settings.box_format)
         self.broken = find_broken(found)
         if self.broken is not None:
             found = found.masked_fill(self.broken[:, None], 0)
@@ -44,7 +44,7 @@ class RotatedBoxes(Geometry):
     def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
         if self.protocol.rotated_overlap == "probiou":
             return _probiou(_at(self.polygons, detection), _at(self.truth_polygons, truth))
-        extents = columns_at(self.extents, detection), columns_at(self.truth_extents, truth)
+        extents = take(self.extents, detection), take(self.truth_extents, truth)
         areas = take(self.detection_areas, detection), take(self.truth_areas, truth)
         shared = torch.zeros_like(areas[0])
         for near in where(could_reach(extents, areas, region, least, self.protocol)).split(
@@ -56,21 +56,19 @@ class RotatedBoxes(Geometry):
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
         return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
 
-    def windows(self, least: float) -> Tensor | None:
+    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
         by_area = self.protocol.rotated_overlap == "polygon"
-        if least < (1e-6 if by_area else _PROBIOU_APART) or not self.extents.shape[1]:
+        if least < (1e-6 if by_area else _PROBIOU_APART) or not self.extents.numel():
             return None
-        low, high = self.truth_extents[:2], self.truth_extents[2:]
+        low, high = self.truth_extents.chunk(2, 1)
         margin = 1e-5 * (low.abs() + high.abs())
         # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
         if not (by_area and self.rectangles and least >= 0.5):
-            margin += (self.extents[2:] - self.extents[:2]).amax(1, keepdim=True) / 2
-        return torch.cat([low - margin, high + margin]).float()
+            margin += (self.extents[:, 2:] - self.extents[:, :2]).amax(0) / 2
+        return (low - margin).float(), (high + margin).float()
 
-    def anchors(self, detection: Tensor) -> tuple[Tensor, Tensor]:
-        extents = columns_at(self.extents, detection)
-        x, y = ((extents[:2] + extents[2:]) / 2).float()
-        return x, y
+    def anchors(self, detection: Tensor) -> Tensor:
+        return centres_of(take(self.extents, detection), "xyxy")
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
@@ -84,11 +82,11 @@ def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
 
 
 def _at(polygons: Tensor, index: Tensor) -> Tensor:
-    return columns_at(polygons.flatten(0, 1), index).unflatten(0, (2, 4))
+    return polygons.gather(2, index.long().expand(2, 4, -1))
 
 
 def _extents(polygons: Tensor) -> Tensor:
-    return torch.cat([polygons.amin(1), polygons.amax(1)])
+    return torch.stack([*polygons.amin(1), *polygons.amax(1)], 1)
 
 
 def _signed_areas(polygons: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
 
 
 def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
-    """The areas `[n]` and the extents `[4, n]` of masks, in float64. Extents are rounded out to whole strips."""
+    """The areas `[n]` and the extents `[n, 4]` of masks, in float64. Extents are rounded out to whole strips."""
     bounds = offsets(masks.counts)
     set_bits = bounds.new_tensor(_SET_BITS, dtype=torch.int32)
     areas, extents = [], []
@@ -114,8 +114,8 @@ def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
         top, bottom = (_reduce(row, extreme, local) for extreme in ("min", "max"))
         ends = pad(position, (0, 1))
         left, right = (take(ends, index) // period for index in (local[:-1], (local[1:] - 1).clamp_(min=0)))
-        extents.append(torch.stack([left * 8.0, top, right * 8.0 + 8, bottom]).where(counts > 0, 0.0))
-    return torch.cat(areas).double(), torch.cat(extents, 1).double()
+        extents.append(torch.stack([left * 8.0, top, right * 8.0 + 8, bottom], 1).where(counts[:, None] > 0, 0.0))
+    return torch.cat(areas).double(), torch.cat(extents)
 
 
 def shared_pixels(first: Strips, second: Strips, first_index: Tensor, second_index: Tensor) -> Tensor:

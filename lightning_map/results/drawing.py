@@ -9,12 +9,12 @@ from torchvision.utils import draw_bounding_boxes
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.geometry import geometry_of
-from lightning_map.geometry.boxes import corners_and_sides
+from lightning_map.geometry.boxes import corners_of
 from lightning_map.geometry.rotated import polygons_of
 from lightning_map.inputs import as_state, read_batch
 from lightning_map.instances import Instances
 from lightning_map.results.text import shortened
-from lightning_map.segments import mark, put
+from lightning_map.segments import mark
 from lightning_map.settings import ClassNames, Settings
 
 HIT, FALSE_ALARM, MISS = (0, 200, 110), (235, 60, 40), (255, 215, 0)
@@ -40,17 +40,16 @@ def draw_mistakes(
         instances = Instances(as_state(read_batch([pred], [target], settings)), torch.device("cpu"))
     rules, detections, truths = settings.rules["bbox"], instances.detections, instances.truths
     assignment = Assignment(instances, geometry_of("bbox", settings)(instances, settings, rules), rules)
-    edges, matched = assignment.match()
-    order = assignment.ranking.order
-    hit, counted = (put(flags, order) for flags in assignment.records(edges, matched).outcomes(assignment.lanes, 0))
+    matches = assignment.match()
+    hit, counted = assignment.outcomes(matches)
     kept = detections.score >= confidence
-    found = mark(edges.truth[matched[:, 0].bool() & kept[order[edges.place]]], len(truths))
+    found = mark(matches.truth[kept[assignment.ranking.grouped.detection[matches.row]]], len(truths))
 
     boxes = torch.cat([instances.column(name).double() for name in ("target_boxes", "pred_boxes")])
     if settings.rotated:
         corners = polygons_of(boxes, box_format).permute(2, 1, 0).flatten(1)
     else:
-        corners = corners_and_sides(boxes, box_format)[0].T.unflatten(1, (2, 2)).sort(1).values.flatten(1)
+        corners = corners_of(boxes, box_format).unflatten(1, (2, 2)).sort(1).values.flatten(1)
     shown = torch.cat([(assignment.ignored == 0) & ~found, kept & counted]) & corners.isfinite().all(1)
     if not shown.any():
         return image.clone()
