@@ -1,6 +1,7 @@
 """One field of many per-image mappings as one tensor, checked from shapes and types alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter, contains, itemgetter
 from typing import Any, NoReturn
@@ -16,21 +17,9 @@ _HINTS = {
     "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
     "cls": "; `adapters.from_yolo` converts YOLO batches",
 }
-NO_INTEGERS = torch.empty(0, dtype=torch.int64, device="cpu")
-_kind_of = attrgetter("__class__", "dtype")
-_PLAIN_KINDS = {
-    (Tensor, dtype)
-    for dtype in (
-        torch.float32,
-        torch.float64,
-        torch.float16,
-        torch.bfloat16,
-        torch.int64,
-        torch.int32,
-        torch.uint8,
-        torch.bool,
-    )
-}
+EMPTY = torch.empty(0, dtype=torch.int64, device="cpu")
+# Types that `torch.cat` arrives at without rounding what a detector or a data set holds.
+_WIDE_TYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 
 class Side:
@@ -39,7 +28,6 @@ class Side:
     def __init__(self, name: str, images: Images) -> None:
         self.name = name
         self.images = images
-        self._zeros: Tensor | None = None
         self.labels, self.counts = self.integers("labels")
 
     def integers(self, key: str, optional: bool = False) -> tuple[Tensor, list[int]]:
@@ -48,7 +36,7 @@ class Side:
         if joined is not None and joined.dtype is torch.int64 and joined.ndim == 1:
             return joined, sizes
         values = [
-            NO_INTEGERS if optional and key not in image else self.tensor(index, key)
+            EMPTY if optional and key not in image else self.tensor(index, key)
             for index, image in enumerate(self.images)
         ]
         for index, value in enumerate(values):
@@ -58,23 +46,20 @@ class Side:
                 self.refuse(index, key, f"must have shape (N,), got {tuple(value.shape)}")
         return join([value.reshape(-1).long() for value in values], torch.int64), list(map(Tensor.numel, values))
 
-    def column(
-        self, key: str, *shape: int, optional: bool = False, check_unusual: Callable[[int, object], None] | None = None
-    ) -> Tensor:
-        """The field `key` of every object, `[sum(counts), *shape]`, as a copy. An absent optional field is zero.
+    def column(self, key: str, *shape: int, optional: bool = False) -> Tensor:
+        """The field `key` of every object, `[sum(counts), *shape]`, as a copy.
 
-        `check_unusual` sees each image's index and value, unless all values are plain, well-formed tensors.
+        An optional field is zero in the images that lack it, and `EMPTY` if they all do.
         """
         if optional and not any(map(contains, self.images, repeat(key))):
-            return self._absent(shape)
+            return EMPTY
         joined, sizes = self._join_plain(key)
-        if joined is not None and joined.shape[1:] == shape:
-            size = joined.stride(0)
-            if sizes == ([count * size for count in self.counts] if shape else self.counts):
+        if joined is not None:
+            if not shape and joined.ndim == 1 and sizes == self.counts:
                 return joined
-        if check_unusual is not None:
-            for index, image in enumerate(self.images):
-                check_unusual(index, image.get(key))
+            size = math.prod(shape)
+            if joined.shape[1:] == shape and sizes == [count * size for count in self.counts]:
+                return joined
         return join([self._checked(index, key, shape, optional) for index in range(len(self.images))]).reshape(
             -1, *shape
         )
@@ -113,13 +98,13 @@ class Side:
         raise ValueError(f"Image {index} of the batch: {self.name}[{index}][{key!r}] {problem}")
 
     def _join_plain(self, key: str) -> tuple[Tensor | None, list[int]]:
-        """The usual case, without a Python step for each image: plain real tensors of one type, and their sizes."""
+        """The usual case, without a Python step for each image: the joined tensors, and each one's size."""
         try:
             values = list(map(itemgetter(key), self.images))
-            kinds = set(map(_kind_of, values))
-            if len(kinds) == 1 and kinds <= _PLAIN_KINDS:
-                return torch.cat(values), list(map(Tensor.numel, values))
-        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+            joined = torch.cat(values)
+            if joined.dtype in _WIDE_TYPES and type(joined) is Tensor:
+                return joined, list(map(Tensor.numel, values))
+        except (LookupError, TypeError, ValueError, RuntimeError):
             pass  # the careful way will name the cause
         return None, []
 
@@ -134,11 +119,6 @@ class Side:
             self.refuse(index, key, f"must have shape {wanted}, got {tuple(value.shape)}")
         self.check_length(index, key, value.shape[0])
         return value
-
-    def _absent(self, shape: tuple[int, ...]) -> Tensor:
-        if self._zeros is None:
-            self._zeros = torch.zeros_like(self.labels, dtype=torch.bool)
-        return self._zeros.new_zeros((self._zeros.shape[0], *shape)) if shape else self._zeros
 
 
 def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tensor:

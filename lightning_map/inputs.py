@@ -1,11 +1,13 @@
 """A batch of per-image mappings as flat columns: the metric's state. No value is read, so no device is waited for."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lightning_map.fields import NO_INTEGERS, Images, Side, join, on_host
+from lightning_map.fields import EMPTY, Images, Side, join, on_host
 from lightning_map.geometry import geometry_of
 from lightning_map.settings import Settings
 
@@ -18,7 +20,7 @@ HOST_COLUMNS = ("counts", "listed_counts", "mask_sizes")
 def read_batch(preds: Images, target: Images, settings: Settings) -> Batch:
     """Check a batch and copy it into columns, each of which joins with other batches' along its first axis.
 
-    `counts` is `[images, 2]`: the number of detections and of truths. Columns named `pred_*` have a row for each
+    `counts` has each image's number of detections, then of truths. Columns named `pred_*` have a row for each
     detection, `target_*` for each truth; `image_id` has one for each image, unless some image has no integer id.
     """
     for name, images in (("preds", preds), ("target", target)):
@@ -29,7 +31,7 @@ def read_batch(preds: Images, target: Images, settings: Settings) -> Batch:
 
     detections, truths = Side("preds", preds), Side("target", target)
     batch = {
-        "counts": on_host((detections.counts, truths.counts)).T,
+        "counts": _interleaved(detections.counts, truths.counts),
         "pred_labels": detections.labels,
         "pred_scores": detections.column("scores"),
         "target_labels": truths.labels,
@@ -49,16 +51,22 @@ def as_state(batch: Batch) -> dict[str, list[Tensor]]:
     return {name: [column] for name, column in batch.items()}
 
 
+def _interleaved(first: list[int], second: list[int]) -> Tensor:
+    values = first + second
+    values[::2], values[1::2] = first, second
+    return torch.frombuffer(array("q", values), dtype=torch.int64) if values else EMPTY
+
+
 def _image_ids(target: Images) -> Tensor:
     ids = [image["image_id"] for image in target if "image_id" in image]
     if not ids:
-        return NO_INTEGERS
+        return EMPTY
     if all(map(_is_integer, ids)):
         return on_host(ids)
     tensors = [on_host([value]) if _is_integer(value) else value for value in ids]
     if all(isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point() for value in tensors):
         return join([value if value.ndim == 1 else value.reshape(1) for value in tensors]).long()
-    return NO_INTEGERS
+    return EMPTY
 
 
 def _is_integer(value: object) -> bool:

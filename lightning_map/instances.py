@@ -54,11 +54,11 @@ class Instances:
         self.state = state
         self.device = device
         self.findings: Counter[str] = Counter()
-        counts = join(state["counts"])
+        counts = join(state["counts"]).view(-1, 2)
         self.most_detections = int(counts[:, 0].max()) if counts.numel() else 0
         counts = counts.to(device)
         self.image_count = counts.shape[0]
-        self.image_ids = self.column("image_id")
+        self.image_ids = self.column("image_id") if any(map(Tensor.numel, state["image_id"])) else counts[:0, 0]
 
         scores = widen(self.column("pred_scores"))
         self.has_unscored = not math.isfinite(scores.sum())
@@ -70,15 +70,28 @@ class Instances:
         self.truths = Truths(
             true.image,
             true.label,
-            crowd=self.column("target_iscrowd").bool(),
-            difficult=self.column("target_difficult").bool(),
-            area=self.column("target_area").double(),
+            crowd=self.optional("target_iscrowd").bool(),
+            difficult=self.optional("target_difficult").bool(),
+            area=self.optional("target_area").double(),
         )
         self.checked = self._checked_classes() if "listed_counts" in state else None
 
     def column(self, name: str) -> Tensor:
         parts = self.state[name]
         return (parts[0] if len(parts) == 1 else join(parts)).to(self.device)
+
+    def optional(self, name: str, *shape: int) -> Tensor:
+        """A column `[n, *shape]` that is zero in the batches that lack it."""
+        parts, labels = self.state[name], self.state[name.partition("_")[0] + "_labels"]
+        sizes = list(map(Tensor.numel, labels))
+        if not any(map(Tensor.numel, parts)):
+            return torch.zeros((sum(sizes), *shape), dtype=torch.bool, device=self.device)
+        filled = [
+            part if part.numel() else torch.zeros((size, *shape), dtype=torch.bool, device="cpu")
+            for part, size in zip(parts, sizes, strict=True)
+            if size
+        ]
+        return join(filled).to(self.device)
 
     def refuse_truths(self, bad: Tensor, values: Tensor, problem: str) -> NoReturn:
         """Raise for the first truth where `bad` holds, showing its row of `values`."""
@@ -106,5 +119,5 @@ class Instances:
 
 def working_device(state: State, default: torch.device) -> torch.device:
     """Where to evaluate: on the device of the predictions, or on the CPU if that device has no float64."""
-    devices = [part.device for part in state["pred_scores"] if part.numel()] or [default]
-    return torch.device("cpu") if devices[0].type == "mps" else devices[0]
+    device = next((part.device for part in state["pred_scores"] if part.numel()), default)
+    return torch.device("cpu") if device.type == "mps" else device

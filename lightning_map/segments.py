@@ -1,6 +1,7 @@
 """Primitives on flat tensors that hold many runs back to back.
 
-A *run* is a stretch of equal keys, or a slice given by a start and a count. Nothing here knows about detection.
+A *run* is a stretch of equal keys, or a slice given by a start and a count. Nothing here knows about detection, and
+nothing elsewhere knows about devices: where NumPy has the much faster CPU kernel, it runs on the tensor's own memory.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,7 +18,7 @@ from torch.nn.functional import pad
 CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 26
 
-# From this length up, torch radix-sorts integers on the CPU, which is several times faster.
+# From this length up, torch radix-sorts integers on the CPU, which is several times faster than below it.
 _RADIX_LENGTH = 1 << 15
 
 _Table = TypeVar("_Table", bound="Table")
@@ -44,9 +46,13 @@ class Table:
         return cls(*map(torch.cat, zip(*(vars(table).values() for table in tables), strict=True)))
 
 
-def chunk_size(device: torch.device) -> int:
-    """How many elements to work on at a time."""
-    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+def on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def chunk_size(like: Tensor) -> int:
+    """How many elements to work on at a time, on the device of `like`."""
+    return CPU_CHUNK if on_cpu(like) else GPU_CHUNK
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -61,7 +67,14 @@ def put(values: Tensor, index: Tensor) -> Tensor:
 
 def where(mask: Tensor) -> Tensor:
     """Positions of the non-zero elements of a 1-D tensor."""
-    return mask.nonzero().squeeze(1)
+    return torch.from_numpy(mask.bool().numpy().nonzero()[0]) if on_cpu(mask) else mask.nonzero().squeeze(1)
+
+
+def repeat(values: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """Each of the 1-D `values`, `counts` times. Passing the `total` saves a wait for the device."""
+    if on_cpu(values) and total != 0:
+        return torch.from_numpy(values.numpy().repeat(counts.numpy()))
+    return values.repeat_interleave(counts, output_size=total)
 
 
 def mark(index: Tensor, length: int) -> Tensor:
@@ -72,10 +85,13 @@ def mark(index: Tensor, length: int) -> Tensor:
 def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Stable ascending sort of 1-D integers: `(sorted keys, order)`."""
     length = keys.shape[0]
-    if keys.is_cpu and _RADIX_LENGTH // 6 < length < _RADIX_LENGTH:
-        keys = torch.cat([keys, keys.new_full((_RADIX_LENGTH - length,), torch.iinfo(keys.dtype).max)])
-        keys, order = keys.sort(stable=True)
-        return keys[:length], order[:length]
+    if on_cpu(keys) and length < _RADIX_LENGTH:
+        if keys.element_size() < 8:  # a key with its position below it is unique, so any sort of it is stable
+            packed = torch.from_numpy(np.sort(keys.numpy().astype(np.int64) << 16 | np.arange(length)))
+            return (packed >> 16).to(keys.dtype), packed.bitwise_and_(0xFFFF)
+        if length > _RADIX_LENGTH // 4:
+            keys, order = sort(torch.cat([keys, keys.new_full((_RADIX_LENGTH,), torch.iinfo(keys.dtype).max)]))
+            return keys[:length], order[:length]
     keys, order = keys.sort(stable=True)
     return keys, order
 
@@ -121,11 +137,16 @@ def owners(counts: Tensor, total: int | None = None) -> Tensor:
     return torch.repeat_interleave(counts, output_size=total) if counts.numel() else counts
 
 
+def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """The ranges `starts[i]:starts[i] + counts[i]`, end to end."""
+    shift = repeat(starts + counts - counts.cumsum(0, dtype=counts.dtype), counts, total)
+    return shift.add_(torch.arange(shift.shape[0], dtype=shift.dtype, device=shift.device))
+
+
 def expand(starts: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
-    """List the ranges `starts[i]:starts[i] + counts[i]` end to end: `(i, position)` for each element."""
+    """`owners` and `ranges` together."""
     owner = owners(counts, total)
-    shift = starts - (counts.cumsum(0, dtype=counts.dtype) - counts)
-    return owner, take(shift, owner).add_(torch.arange(owner.shape[0], dtype=owner.dtype, device=owner.device))
+    return owner, ranges(starts, counts, owner.shape[0])
 
 
 def run_starts(keys: Tensor) -> Tensor:

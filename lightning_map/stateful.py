@@ -6,6 +6,7 @@ along with a parent module, and groups differently configured metrics in a `Metr
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -47,8 +48,9 @@ class BatchListMetric(Metric):
         return id(self)
 
     def _append(self, batch: Batch) -> None:
+        lists, to_cpu = vars(self), self.compute_on_cpu
         for name, column in batch.items():
-            getattr(self, name).append(column.cpu() if self.compute_on_cpu else column)
+            lists[name].append(column.cpu() if to_cpu else column)
 
     def _state(self) -> dict[str, list[Tensor]]:
         return {name: getattr(self, name) for name in self._columns}
@@ -71,7 +73,7 @@ class BatchListMetric(Metric):
         # The base wrapper counts calls that fail, and its `Module.__setattr__` calls cost more than a small batch.
         @functools.wraps(update)
         def counted(*args: Any, **kwargs: Any) -> None:
-            with torch.set_grad_enabled(False):
+            with torch.set_grad_enabled(False) if torch.is_grad_enabled() else nullcontext():
                 update(*args, **kwargs)
             vars(self).update(_update_count=self._update_count + 1, _computed=None)
 

@@ -34,21 +34,25 @@ class Scores:
 def score(records: Records, protocol: Protocol) -> Scores:
     lanes = Lanes(protocol, records.device)
     truths = records.truth_counts(lanes)
-    weights = _weights(truths.view(-1), protocol.interpolation)
-    before_weights = offsets(truths.view(-1))[:-1].view(truths.shape).int() - 1
+    interpolation = protocol.interpolation
+    # For each area range and class, the weight of its first 0 to `n` true positives.
+    owner, hits = expand(torch.zeros_like(truths.view(-1)), truths.view(-1) + 1)
+    weights = _weight_up_to(hits.double().div_(take(truths.view(-1), owner)), interpolation)
+    first_weight = offsets(truths.view(-1) + 1)[:-1].view_as(truths).int()
 
     areas, found = [], []
-    for curves in trace(records, lanes, range(lanes.count)):
-        weight = take(weights, take(take(before_weights, curves.area).view(-1), curves.curve).add_(curves.hits))
-        area = curves.total(weight.mul_(_heights(curves, protocol.interpolation)))
-        if protocol.interpolation.triangle:
-            area += _triangle(curves, take(truths, curves.area), protocol.interpolation)
+    for curves in trace(records, lanes, range(lanes.count), peaks_only=interpolation.kind != "trapezoid"):
+        reached = take(weights, curves.spread(take(first_weight, curves.area)).add_(curves.hits))
+        before = pad(reached, (1, 0)).index_fill_(0, curves.starts, 0)[:-1]
+        area = curves.total(reached.sub_(before).mul_(_heights(curves, interpolation)))
+        if interpolation.triangle:
+            area += _triangle(curves, take(truths, curves.area), interpolation)
         areas.append(area)
-        found.append(curves.found())
+        found.append(curves.found)
 
     shape = (lanes.areas, lanes.thresholds, truths.shape[1])
     known = truths[:, None].double().masked_fill_(truths[:, None] == 0, torch.nan)
-    average_precision = torch.cat(areas).view(shape) / _full_weight(protocol.interpolation) + 0 * known
+    average_precision = torch.cat(areas).view(shape) / _full_weight(interpolation) + 0 * known
     capped_recall = _found_under_caps(records, lanes, protocol.caps[:-1]) / known[0]
     return Scores(average_precision, torch.cat(found).view(shape) / known, capped_recall, truths)
 
@@ -75,7 +79,7 @@ def sample(records: Records, protocol: Protocol, wanted: range) -> tuple[Tensor,
     for curves in trace(records, lanes, wanted):
         hits = take(needed, curves.area)
         point = hits + curves.starts[:-1].view(*hits.shape[:2], 1)
-        point.masked_fill_(hits > curves.found()[..., None], 0)
+        point.masked_fill_(hits > curves.found[..., None], 0)
         undefined = take(truths, curves.area) == 0
         precisions.append(pad(curves.envelope(), (1, 0))[point].masked_fill_(undefined, torch.nan))
         confidence = pad(take(match_scores, curves.cell % max(1, len(records.matches))), (1, 0))[point]
@@ -97,26 +101,19 @@ def _full_weight(interpolation: Interpolation) -> int:
     return {"sampled": len(interpolation.points), "yolo": len(interpolation.points) - 1}.get(interpolation.kind, 1)
 
 
-def _weights(truths: Tensor, interpolation: Interpolation) -> Tensor:
-    """For each count `n` in `truths`, back to back, the weights of true positives 1 to `n`."""
-    owner, hits = expand(torch.ones_like(truths), truths)
-    reached = _weight_up_to(hits.double() / take(truths, owner), interpolation)
-    return reached - reached.roll(1) * (hits > 1)
-
-
 def _heights(curves: Curves, interpolation: Interpolation) -> Tensor:
     if interpolation.kind != "trapezoid":
         return curves.envelope()
-    previous = ((curves.hits - 1).double() / (curves.counted - 1)).nan_to_num_(1.0)
+    previous = ((curves.hits - 1).double() / (curves.positives - 1)).nan_to_num_(1.0)
     return (previous + curves.precision()) / 2
 
 
 def _triangle(curves: Curves, truths: Tensor, interpolation: Interpolation) -> Tensor:
     """`[L, K]`: the weight under the straight line from each curve's last point to (1, 0)."""
-    found = curves.found().double()
+    found = curves.found.double()
     recall, points = found / truths, found.new_tensor(interpolation.points)
     remaining = pad((1 - points).flip(0).cumsum(0).flip(0), (0, 1))[torch.bucketize(recall, points)]
-    return (found / curves.positives * remaining / (1 - recall)).nan_to_num_(0.0)
+    return (found / (found + curves.false) * remaining / (1 - recall)).nan_to_num_(0.0)
 
 
 def _found_under_caps(records: Records, lanes: Lanes, caps: tuple[int, ...]) -> Tensor:

@@ -32,7 +32,7 @@ from lightning_map.segments import (
 )
 
 MAX_ROUNDS = 10
-FEW_OFFERS = 1500
+FEW_OFFERS = 400
 
 
 @dataclass(frozen=True)

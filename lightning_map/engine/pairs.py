@@ -9,7 +9,18 @@ from torch import Tensor
 
 from lightning_map.engine.ranking import Ranking
 from lightning_map.geometry import Geometry
-from lightning_map.segments import Table, chunk_size, chunks, expand, ordered_bits, run_starts, sort, take, where
+from lightning_map.segments import (
+    Table,
+    chunk_size,
+    chunks,
+    expand,
+    ordered_bits,
+    repeat,
+    run_starts,
+    sort,
+    take,
+    where,
+)
 
 MAX_PAIRS = 10**10
 MAX_EDGES = 2 * 10**8
@@ -35,7 +46,7 @@ def find_edges(
     For each of the `G` truths, `image` is its image, `usable` says whether it takes part, and `region` whether it is
     measured by the detection's share.
     """
-    size, count, found = max(1, chunk_size(image.device) // 4), ranking.truth_count * usable, 0
+    size, count, found = max(1, chunk_size(image) // 4), ranking.truth_count * usable, 0
     cuts = [0, image.shape[0]]
     if image.shape[0] > size:
         cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
@@ -70,10 +81,13 @@ def _candidates(
             anchors, pairs = take(anchors, rows), int(count.sum())
     _check_size(pairs, MAX_PAIRS, "to compare")
 
-    for part, total in chunks(count, chunk_size(count.device), pairs):
+    for part, total in chunks(count, chunk_size(count), pairs):
         truth, row = expand(start[part].int(), count[part].int(), total)
         if windows is not None:
-            inside = where(_between(low[part], high[part], truth, anchors, row))
+            points = take(_as_int64(anchors), row)
+            inside = where(
+                _between(points, *(repeat(_as_int64(corner[part]), count[part], total) for corner in (low, high)))
+            )
             truth, row = take(truth, inside), take(row, inside)
         yield (row if rows is None else take(rows, row)).add_(first), truth.add_(truths.start + part.start)
 
@@ -89,14 +103,16 @@ def _sorted_by_x(
     return rows.int(), first, (last - first).clamp_(min=0).minimum(count)
 
 
-def _between(low: Tensor, high: Tensor, truth: Tensor, points: Tensor, row: Tensor) -> Tensor:
-    """Whether `low[truth] <= points[row] <= high[truth]` on both axes. Each `(x, y)` moves as one int64, for speed."""
-    low, high, point = (
-        take(table.view(-1).view(torch.int64), index).view(torch.float32)
-        for table, index in ((low, truth), (high, truth), (points, row))
-    )
-    above, below = torch.sub(point, low, out=low).view(torch.int64), high.sub_(point).view(torch.int64)
-    return above.bitwise_or_(below).bitwise_and_(_SIGN_BITS).bool().logical_not_()
+def _as_int64(points: Tensor) -> Tensor:
+    """Float32 points `[n, 2]` as `[n]`, so that each moves in one piece."""
+    return points.view(-1).view(torch.int64)
+
+
+def _between(points: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Whether `low <= points <= high` on both axes, for points from `_as_int64`. Overwrites its arguments."""
+    high.view(torch.float32).sub_(points.view(torch.float32))
+    points.view(torch.float32).sub_(low.view(torch.float32))
+    return points.bitwise_or_(high).bitwise_and_(_SIGN_BITS).bool().logical_not_()
 
 
 def _check_size(pairs: int, limit: int, which: str) -> None:

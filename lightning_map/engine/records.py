@@ -66,9 +66,15 @@ class Records:
 
     def truth_counts(self, lanes: Lanes) -> Tensor:
         """`[A, K]`: the truths that count."""
-        counted = 1 - lanes.area_flags(self.truths.ignored).long()
-        index = self.truths.class_index.long().expand_as(counted)
-        return counted.new_zeros(lanes.areas, self.classes.shape[0]).scatter_add_(1, index, counted)
+        classes, areas = self.classes.shape[0], torch.arange(lanes.areas, dtype=torch.int32, device=self.device)
+        ignored = lanes.area_flags(self.truths.ignored).int()
+        cells = ignored.add_(areas[:, None], alpha=2).mul_(classes).add_(self.truths.class_index)
+        return (
+            cells.view(-1)
+            .bincount(minlength=2 * lanes.areas * classes)
+            .view(lanes.areas, 2, classes)[:, 0]
+            .contiguous()
+        )
 
     def outcomes(self, lanes: Lanes, threshold: int) -> tuple[Tensor, Tensor]:
         """`[N]` each, over all sizes at one threshold: true positives, and true or false positives."""

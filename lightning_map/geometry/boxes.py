@@ -1,6 +1,7 @@
 """Upright boxes."""
 
 import math
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from lightning_map.fields import Side, widen
 from lightning_map.geometry.base import Geometry, ratio, shared_area
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
-from lightning_map.segments import take
+from lightning_map.segments import chunk_size, take
 from lightning_map.settings import BOX_WIDTHS, Settings
 
 # A typical box that ends before the first is normalised, and one that ends past the second is in pixels.
 _NORMALISED_REACH, _PIXEL_REACH = 1.1, 4.0
+_boxes_of = itemgetter("boxes")
 
 
 class Boxes(Geometry):
@@ -79,14 +81,16 @@ class Boxes(Geometry):
 
 def read_boxes(side: Side, settings: Settings, optional: bool = False) -> Tensor:
     """The `[n, width]` boxes of one side of a batch, as given."""
-
-    def check_format(index: int, boxes: object) -> None:
-        declared = getattr(getattr(boxes, "format", None), "name", settings.box_format).lower()
+    try:
+        is_plain = set(map(type, map(_boxes_of, side.images))) <= {Tensor}
+    except KeyError:
+        is_plain = False
+    for index, image in enumerate(() if is_plain else side.images):
+        declared = getattr(getattr(image.get("boxes"), "format", None), "name", settings.box_format).lower()
         if declared != settings.box_format:
             problem = f"are BoundingBoxes in format {declared!r}, but `box_format` is {settings.box_format!r}"
             side.refuse(index, "boxes", problem)
-
-    return side.column("boxes", BOX_WIDTHS[settings.box_format], optional=optional, check_unusual=check_format)
+    return side.column("boxes", BOX_WIDTHS[settings.box_format], optional=optional)
 
 
 def load_boxes(instances: Instances) -> tuple[Tensor, Tensor]:
@@ -141,9 +145,10 @@ def centres_of(boxes: Tensor, box_format: str) -> Tensor:
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
-    width, height = sides_of(boxes, box_format)
-    width *= height
-    return width if broken is None else width.masked_fill_(broken, math.nan)
+    areas, size = boxes.new_empty(boxes.shape[0], dtype=torch.float64), chunk_size(boxes) // 2
+    for part, out in zip(boxes.split(size), areas.split(size), strict=True):
+        torch.mul(*sides_of(part, box_format), out=out)
+    return areas if broken is None else areas.masked_fill_(broken, math.nan)
 
 
 def find_broken(coordinates: Tensor) -> Tensor | None:

@@ -29,7 +29,7 @@ class Keypoints(Geometry):
     def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
         self.points = widen(instances.column("pred_keypoints"))
         self.broken = find_broken(self.points[..., :2])
-        self.detection_areas = self._detection_areas(widen(instances.column("pred_boxes")), settings.box_format)
+        self.detection_areas = self._detection_areas(widen(instances.optional("pred_boxes", 4)), settings.box_format)
 
         boxes = widen(instances.column("target_boxes"))
         width, height = sides_of(boxes, settings.box_format)
@@ -60,7 +60,7 @@ class Keypoints(Geometry):
         self.variances = (2 * truths.new_tensor(settings.sigmas)) ** 2
 
     def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
-        size = max(1, chunk_size(detection.device) // (4 * self.points.shape[1]))
+        size = max(1, chunk_size(detection) // (4 * self.points.shape[1]))
         return torch.cat(
             [self._similarity(*pairs) for pairs in zip(detection.split(size), truth.split(size), strict=True)]
         )

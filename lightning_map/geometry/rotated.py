@@ -47,9 +47,7 @@ class RotatedBoxes(Geometry):
         extents = take(self.extents, detection), take(self.truth_extents, truth)
         areas = take(self.detection_areas, detection), take(self.truth_areas, truth)
         shared = torch.zeros_like(areas[0])
-        for near in where(could_reach(extents, areas, region, least, self.protocol)).split(
-            chunk_size(truth.device) // 32
-        ):
+        for near in where(could_reach(extents, areas, region, least, self.protocol)).split(chunk_size(truth) // 32):
             found, true = take(detection, near), take(truth, near)
             direction = (take(self.signed_areas, found) * take(self.signed_truth_areas, true)).sign_()
             area = _signed_shared_area(_at(self.polygons, found), _at(self.truth_polygons, true))

@@ -102,7 +102,7 @@ def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
     bounds = offsets(masks.counts)
     set_bits = bounds.new_tensor(_SET_BITS, dtype=torch.int32)
     areas, extents = [], []
-    for rows, total in chunks(masks.counts, chunk_size(heights.device)):
+    for rows, total in chunks(masks.counts, chunk_size(heights)):
         counts = masks.counts[rows]
         first = int(bounds[:-1][rows][0]) if total else 0
         changes = masks.changes[first : first + total]
@@ -127,7 +127,7 @@ def shared_pixels(first: Strips, second: Strips, first_index: Tensor, second_ind
     both = sides[0][2] + sides[1][2]
     set_bits = both.new_tensor(_SET_BITS, dtype=torch.int32)
     shared = []
-    for rows, total in chunks(both, chunk_size(both.device) // 2):
+    for rows, total in chunks(both, chunk_size(both) // 2):
         pairs, changes = [], []
         for all_changes, start, count in sides:
             pair, index = expand(start[rows], count[rows])
