@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 26
 
-# From this length up, torch radix-sorts integers on the CPU, which is several times faster than below it.
-_RADIX_LENGTH = 1 << 15
+# Torch's CPU sort is a radix sort from the first length up, and the fastest until its buffers leave the cache.
+_RADIX_LENGTH, _CACHED_LENGTH = 1 << 15, 1 << 20
 
 _Table = TypeVar("_Table", bound="Table")
 
@@ -85,15 +85,26 @@ def mark(index: Tensor, length: int) -> Tensor:
 def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Stable ascending sort of 1-D integers: `(sorted keys, order)`."""
     length = keys.shape[0]
-    if on_cpu(keys) and length < _RADIX_LENGTH:
-        if keys.element_size() < 8:  # a key with its position below it is unique, so any sort of it is stable
-            packed = torch.from_numpy(np.sort(keys.numpy().astype(np.int64) << 16 | np.arange(length)))
-            return (packed >> 16).to(keys.dtype), packed.bitwise_and_(0xFFFF)
-        if length > _RADIX_LENGTH // 4:
+    if on_cpu(keys) and not _RADIX_LENGTH <= length <= _CACHED_LENGTH:
+        if keys.element_size() < 8 and length < 1 << 31:
+            packed = _sort_with_positions([(keys, 31)])
+            return (packed >> 31).to(keys.dtype), packed.bitwise_and_((1 << 31) - 1)
+        if _RADIX_LENGTH // 4 < length < _RADIX_LENGTH:
             keys, order = sort(torch.cat([keys, keys.new_full((_RADIX_LENGTH,), torch.iinfo(keys.dtype).max)]))
             return keys[:length], order[:length]
     keys, order = keys.sort(stable=True)
     return keys, order
+
+
+def _sort_with_positions(fields: list[tuple[Tensor, int]]) -> Tensor:
+    """The sorted sums of each position and its `(values, shift)` fields. They are unique, so any sort is stable."""
+    packed = np.arange(fields[0][0].shape[0], dtype=np.int64)
+    for values, shift in fields:
+        for start in range(0, len(packed), CPU_CHUNK):
+            part = slice(start, start + CPU_CHUNK)
+            packed[part] += np.left_shift(values.numpy()[part], shift, dtype=np.int64)
+    packed.sort()
+    return torch.from_numpy(packed)
 
 
 def narrow(keys: Tensor, bound: int) -> Tensor:
@@ -122,9 +133,18 @@ def ordered_bits(values: Tensor) -> Tensor:
     return bits.bitwise_xor_(sign.bitwise_and_(torch.iinfo(bits.dtype).max))
 
 
-def descending(values: Tensor) -> Tensor:
-    """Stable order of floats from the largest to the smallest."""
-    return sort(ordered_bits(values).bitwise_not_())[1]
+def descending(values: Tensor, keys: Tensor | None = None, bound: int = 1) -> Tensor:
+    """Stable order of floats from the largest to the smallest, within ascending `keys` from `[0, bound)` if given."""
+    bits = ordered_bits(values).bitwise_not_()
+    if keys is None or bound <= 1:
+        return sort(bits)[1]
+    if on_cpu(bits) and bits.numel():
+        low, high = map(int, bits.aminmax())
+        for_position, for_value = bits.shape[0].bit_length(), (high - low).bit_length()
+        if for_value < 32 and for_position + for_value + (bound - 1).bit_length() < 64:
+            packed = _sort_with_positions([(bits.sub_(low), for_position), (keys, for_position + for_value)])
+            return packed.bitwise_and_((1 << for_position) - 1)
+    return refine(sort(bits)[1], keys, bound)
 
 
 def offsets(counts: Tensor) -> Tensor:

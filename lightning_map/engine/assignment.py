@@ -86,7 +86,7 @@ class Assignment:
         ignored = matches.lanes & self.lanes.of_areas(take(self.ignored, matches.truth))
         # A detection wins each lane at most once, so the sum of its matches' words is their union.
         hits, ignored = (
-            words.new_zeros(places.shape[0], words.shape[1]).scatter_add_(0, row[:, None].expand_as(words), words)
+            torch.stack([torch.zeros_like(places).scatter_add_(0, row, word) for word in words.unbind(1)], 1)
             for words in (matches.lanes ^ ignored, ignored)
         )
         score = take(instances.detections.score, ranking.order)

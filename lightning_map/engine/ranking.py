@@ -19,8 +19,8 @@ from lightning_map.segments import (
     mark,
     owners,
     put,
-    refine,
     run_positions,
+    sort,
     take,
     where,
 )
@@ -74,9 +74,8 @@ class Ranking:
         self._groups = images * len(classes)
         cap = protocol.caps[-1] if protocol.caps and instances.most_detections > protocol.caps[-1] else None
 
-        by_score = descending(detections.score)
         #: `[N]`: the detection at each place, and its image.
-        self.order = refine(by_score, classes.of_detection, len(classes))
+        self.order = descending(detections.score, classes.of_detection, len(classes))
         self.image = take(detections.image, self.order)
         group = self._group(self.image, owners(classes.detection_counts.int(), len(detections)))
         truth_group = self._group(truths.image, classes.of_truth)
@@ -84,15 +83,16 @@ class Ranking:
             place = torch.arange(len(detections), device=group.device)
         else:
             place = self._places_that_matter(group, truth_group, cap)
-        place = refine(place, self.image, images)
-        self.grouped = Grouped(take(group, place), take(self.order, place), place)
+        group, by_group = sort(take(group, place))
+        place = take(place, by_group)
+        self.grouped = Grouped(group, take(self.order, place), place)
 
         #: `[N]`: at each place, how many detections come before it in the count towards the cap.
         self.rank = torch.zeros_like(self.image)
         if not protocol.cap_per_image:
-            self.rank.scatter_(0, place, run_positions(self.grouped.group))
+            self.rank.scatter_(0, place, run_positions(group))
         elif cap or len(protocol.caps) > 1:
-            by_image = refine(by_score, detections.image, images)
+            by_image = descending(detections.score, detections.image, images)
             self.rank = take(put(run_positions(detections.image), by_image), self.order)
         #: How many detections are beyond the cap. They are not in `grouped`.
         self.cut = int((self.rank >= cap).count_nonzero()) if cap else 0

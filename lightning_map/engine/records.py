@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
-from lightning_map.segments import Table, argsort, descending, expand, offsets, owners, refine, take, where
+from lightning_map.segments import Table, argsort, descending, expand, offsets, owners, take, where
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Records:
         order: Tensor,
     ) -> "Records":
         """Rank the detections that `order` lists, with ties in that order. `class_index` `[N]` has their classes."""
-        order = refine(take(order, descending(take(detections.score, order))), class_index, classes.shape[0])
+        order = take(order, descending(take(detections.score, order), take(class_index, order), classes.shape[0]))
         every_class = torch.arange(classes.shape[0] + 1, dtype=class_index.dtype, device=classes.device)
         starts = torch.searchsorted(take(class_index, order), every_class)
         numbers = torch.arange(1, len(matches) + 1, dtype=torch.int32, device=classes.device)
