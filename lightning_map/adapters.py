@@ -1,5 +1,6 @@
 """A model family's outputs and targets as the `(preds, target)` of `update`, with `xyxy` boxes in pixels."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,20 +18,29 @@ def from_detr(outputs: Any, targets: Sequence[Mapping[str, Any]], *, sigmoid: bo
 
     Every query is kept, however low its score, and boxes and areas are scaled back to the original image.
 
+    The processor's `labels` are meant for training, and differ from COCO's truths in two ways:
+
+    - They lack the crowd regions, and boxes are clipped. On 50 images of val2017, facebook/detr-resnet-50 scores 0.463
+      against them, and 0.466 against the annotation file.
+    - When the processor pads a batch, it normalises the boxes to the padded size, whereas that model predicts relative
+      to the unpadded image: the same detections score 0.16 against labels padded in batches of four. The labels do not
+      record the padding, so it cannot be undone here. Have the processor make each image's labels by itself.
+
+    For the official figure, build the labels from the annotations, as `examples/validate_detr.py` does.
+
     Args:
         outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
         targets: For each image, `class_labels`, normalised `boxes` and `orig_size`; and if there are any, `image_id`,
-            `iscrowd`, and `area` with the resized image's `size`.
+            `iscrowd` and `area`. Areas are in pixels of the resized image's `size`, or without one, of the original.
         sigmoid: For the models without a no-object class, such as Deformable DETR and RT-DETR, whose detections are
             the `top_k` best pairs of a query and a class.
         top_k: See `sigmoid`.
     """
-    logits, boxes = (
-        outputs[key] if isinstance(outputs, Mapping) else getattr(outputs, key) for key in ("logits", "pred_boxes")
-    )
+    logits, boxes = _detr_tensors(outputs)
     if logits.shape[0] != len(targets):
         raise ValueError(f"The outputs are for {logits.shape[0]} images, but there are {len(targets)} targets")
-    logits, boxes = logits.detach().float(), boxes.detach()
+    if top_k < 1:
+        raise ValueError(f"`top_k` must be at least 1, got {top_k}")
     if sigmoid:
         scores, pairs = logits.sigmoid().flatten(1).topk(min(top_k, logits.shape[1] * logits.shape[2]))
         labels = pairs % logits.shape[2]
@@ -40,12 +50,13 @@ def from_detr(outputs: Any, targets: Sequence[Mapping[str, Any]], *, sigmoid: bo
 
     preds, target = [], []
     for index, image in enumerate(targets):
-        for key in {"class_labels", "boxes", "orig_size"}.difference(image):
-            raise ValueError(f"Image {index} of the batch: targets[{index}][{key!r}] is missing")
+        for key in ("class_labels", "boxes", "orig_size"):
+            if key not in image:
+                raise ValueError(f"Image {index} of the batch: targets[{index}][{key!r}] is missing")
         size = torch.as_tensor(image["orig_size"], device=boxes.device)
         preds.append({"boxes": _in_pixels(boxes[index], size), "scores": scores[index], "labels": labels[index]})
         truth = {"boxes": _in_pixels(image["boxes"], size), "labels": image["class_labels"]}
-        truth |= {key: image[key] for key in ("image_id", "iscrowd") if key in image}
+        truth |= {key: image[key] for key in ("image_id", "iscrowd", "area") if key in image}
         if "area" in image and "size" in image:
             resized = torch.as_tensor(image["size"], device=boxes.device)
             truth["area"] = image["area"] * (size.prod() / resized.prod()).to(image["area"].device)
@@ -65,7 +76,10 @@ def from_yolo(
         image_size: The network input's `(height, width)`, or its side if it is square.
     """
     if isinstance(targets, Mapping):
-        targets = torch.cat([targets["batch_idx"].view(-1, 1), targets["cls"].view(-1, 1), targets["bboxes"]], 1)
+        targets = _yolo_rows(targets)
+    size = torch.as_tensor(image_size, device="cpu")
+    if size.shape not in ((), (1,), (2,)) or (size <= 0).any():
+        raise ValueError(f"`image_size` must be a positive side or (height, width), got {image_size}")
     for name, rows in [("targets", targets), *((f"detections[{i}]", rows) for i, rows in enumerate(detections))]:
         if not isinstance(rows, Tensor) or rows.shape[1:] != (6,):
             raise ValueError(f"`{name}` must be a tensor of shape (N, 6), got {getattr(rows, 'shape', type(rows))}")
@@ -74,12 +88,54 @@ def from_yolo(
     if counts[0] or counts[-1]:
         raise ValueError(f"`targets` has image indices outside the {len(detections)} images of `detections`")
     targets = targets[image.argsort(stable=True)]
-    size = torch.as_tensor(image_size, device=targets.device).expand(2)
-    boxes, labels = _in_pixels(targets[:, 2:], size).split(counts[1:-1]), targets[:, 1].long().split(counts[1:-1])
+    if not len(detections):
+        return [], []
+    boxes = _in_pixels(targets[:, 2:], size.expand(2)).split(counts[1:-1])
+    labels = targets[:, 1].long().split(counts[1:-1])
     return (
         [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5].long()} for rows in detections],
         [{"boxes": own_boxes, "labels": own_labels} for own_boxes, own_labels in zip(boxes, labels, strict=True)],
     )
+
+
+def _detr_tensors(outputs: Any) -> tuple[Tensor, Tensor]:
+    """The logits in float32, and the boxes."""
+    logits, boxes = (
+        outputs.get(key) if isinstance(outputs, Mapping) else getattr(outputs, key, None)
+        for key in ("logits", "pred_boxes")
+    )
+    if not isinstance(logits, Tensor) or not isinstance(boxes, Tensor):
+        raise ValueError(
+            "`outputs` must have the tensors `logits` and `pred_boxes`: the model's own, not post-processed"
+        )
+    if logits.ndim != 3 or boxes.shape != (*logits.shape[:2], 4):
+        raise ValueError(
+            "`logits` and `pred_boxes` must have shapes (B, Q, C) and (B, Q, 4), "
+            f"got {tuple(logits.shape)} and {tuple(boxes.shape)}"
+        )
+    if boxes.dtype is torch.bfloat16:
+        # The metric cannot give its own warning, because it sees these boxes only once they are widened.
+        warnings.warn(
+            "`pred_boxes` in bfloat16 keep 8 bits, so a box's centre is rounded to up to 1/256 of the image, which "
+            "lowers mAP. Run the box head in float32.",
+            stacklevel=3,
+        )
+    return logits.detach().float(), boxes.detach()
+
+
+def _yolo_rows(batch: Mapping[str, Any]) -> Tensor:
+    """An Ultralytics batch's labels in YOLOv5's layout."""
+    for key in ("batch_idx", "cls", "bboxes"):
+        if key not in batch:
+            raise ValueError(f"targets[{key!r}] is missing; the keys are {list(batch)}")
+    image, labels, boxes = batch["batch_idx"].reshape(-1, 1), batch["cls"].reshape(-1, 1), batch["bboxes"]
+    if len(labels) != len(image) or boxes.shape != (len(image), 4):
+        raise ValueError(
+            "`batch_idx`, `cls` and `bboxes` (N, 4) must have one row for each object, "
+            f"got {len(image)}, {len(labels)} and {tuple(boxes.shape)}"
+        )
+    dtype = torch.promote_types(boxes.dtype, torch.float32)
+    return torch.cat([column.to(boxes.device, dtype) for column in (image, labels, boxes)], 1)
 
 
 def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:
