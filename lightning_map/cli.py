@@ -1,0 +1,148 @@
+"""The `lightning-map` command. It imports torch only once the arguments are good, so that `--help` answers at once."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_map import __version__
+
+BELOW_MINIMUM, BAD_INPUT = 1, 2
+_FORMATS = ("coco", "yolo", "voc", "dota", "text")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            return _run(options)
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (ValueError, OSError, ImportError) as error:
+            print(f"lightning-map: error: {error}", file=sys.stderr)
+            return BAD_INPUT
+        finally:
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                print(f"lightning-map: warning: {message}", file=sys.stderr)
+
+
+def _run(options: dict[str, Any]) -> int:
+    truth, predictions, baseline = (options.pop(name, None) for name in ("truth", "predictions", "compare"))
+    to_json, to_csv, plots, minimum = (options.pop(name, None) for name in ("json", "csv", "plots", "fail_under"))
+    diagnose, bootstrap = options.pop("diagnose", False), options.pop("bootstrap", False)
+    confusion = options.pop("confidence", 0.25), options.pop("confusion_iou", 0.45)
+    if to_json == to_csv == "-":
+        raise ValueError("--json and --csv cannot both go to standard output; give one of them a file")
+    inputs = {Path(path).resolve() for path in (truth, predictions, baseline) if path}
+    for output in filter(None, (to_json, to_csv)):
+        if Path(output).resolve() in inputs:
+            raise ValueError(f"{output} is an input, and would be overwritten")
+
+    from lightning_map.files import SavedRun
+
+    run = SavedRun(truth, [predictions, baseline] if baseline else [predictions], **options)
+    report = run.report()
+    extras: dict[str, Any] = {}
+    if bootstrap:
+        extras["interval"] = report.bootstrap()
+    if diagnose:
+        extras["diagnosis"] = run.diagnosis(*confusion)
+    if baseline:
+        extras["comparison"] = report.compare(run.report(1))
+
+    if plots:
+        _save_plots(Path(plots), report, extras.get("diagnosis"))
+    if to_json:
+        text = json.dumps(report.to_dict() | {name: extra.to_dict() for name, extra in extras.items()}, indent=2)
+        print(text) if to_json == "-" else Path(to_json).write_text(text + "\n")
+    if to_csv:
+        print(report.to_csv(), end="") if to_csv == "-" else report.to_csv(to_csv)
+    if "-" not in (to_json, to_csv):
+        print(report, *(f"mAP {extra}" if name == "interval" else extra for name, extra in extras.items()), sep="\n\n")
+
+    for part in report.parts():
+        figure = part.scalars()["map"]
+        if minimum is not None and not figure >= minimum:
+            print(f"lightning-map: {part.key_prefix}map is {figure:.6f}, under {minimum:g}", file=sys.stderr)
+            return BELOW_MINIMUM
+    return 0
+
+
+def _save_plots(folder: Path, report: Any, diagnosis: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = [(part.key_prefix, part) for part in report.parts()] + [("", diagnosis)]
+    for prefix, source in sources:
+        for method in (name for name in dir(source) if name.startswith("plot_")):
+            getattr(source, method)().savefig(folder / f"{prefix}{method.removeprefix('plot_')}.png", dpi=200)
+
+
+def _fraction(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-map",
+        usage="%(prog)s TRUTH PREDICTIONS [options]",
+        description="Mean average precision of saved predictions. Formats are told from the paths.",
+        epilog=f"Exit status: 0 on success, {BELOW_MINIMUM} if the mAP is under --fail-under, {BAD_INPUT} on bad input.",
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("truth", metavar="TRUTH", help="COCO or LVIS JSON, a data.yaml, or a folder of YOLO, VOC, DOTA or text labels")
+    add(
+        "predictions", metavar="PREDICTIONS", help="COCO results, or a folder of YOLO, text, VOC devkit or DOTA results"
+    )
+    add("--version", action="version", version=f"%(prog)s {__version__}")
+
+    add = parser.add_argument_group("evaluation").add_argument
+    add(
+        "--protocol",
+        metavar="NAME",
+        help="coco (default; lvis for an LVIS file), voc07, voc12, yolov5, ultralytics, lvis, dota",
+    )
+    add(
+        "--iou-type",
+        nargs="+",
+        choices=("bbox", "segm", "keypoints"),
+        metavar="TYPE",
+        help="bbox (default), segm, keypoints",
+    )
+    add("--iou-thresholds", nargs="+", type=_fraction, metavar="IOU", help="in place of the protocol's")
+    add("--max-detections", dest="max_detection_thresholds", nargs="+", type=int, metavar="CAP", help="likewise")
+    add("--interpolation", metavar="NAME", help="101-point, 11-point, all-point, trapezoid, yolov5, ultralytics")
+    add("--keypoint-sigmas", nargs="+", type=float, metavar="SIGMA", help="for a skeleton other than COCO's")
+    add("--device", help="cpu (default), cuda, cuda:1, ...")
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--truth-format", choices=_FORMATS, help="where the path does not tell")
+    add("--prediction-format", choices=_FORMATS, help="likewise; voc and dota have a file for each class")
+    add("--box-format", choices=("xyxy", "xywh", "cxcywh"), help="of plain text in pixels (default: xyxy)")
+    add("--split", help="of a data.yaml: val (default), test or train")
+    add("--names", metavar="FILE", help="the class list, as lines or YAML, for files that have only numbers")
+    add("--prediction-names", metavar="FILE", help="the model's own class list; classes are then joined by name")
+    add("--images", metavar="DIR", help="the images, whose sizes turn normalised boxes into pixels")
+    add("--image-list", metavar="FILE", help="evaluate only these images: a name or an id on each line")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", nargs="?", const="-", metavar="FILE", help="print the report as JSON, or write it to FILE")
+    add("--csv", nargs="?", const="-", metavar="FILE", help="print a row for each class as CSV, or write it to FILE")
+    add("--plots", metavar="DIR", help="save the plots there")
+    add("--fail-under", type=_fraction, metavar="MAP", help="exit with status 1 if the mAP is lower")
+    add("--bootstrap", action="store_true", help="add a 95%% interval for the mAP")
+    add("--compare", metavar="BASELINE", help="add a paired comparison with these other predictions")
+    add("--diagnose", action="store_true", help="add error types, confusions and the worst images")
+    add("--confidence", type=float, metavar="SCORE", help="for --diagnose (default: 0.25)")
+    add("--confusion-iou", type=_fraction, metavar="IOU", help="for --diagnose (default: 0.45)")
+    return parser

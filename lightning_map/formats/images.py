@@ -1,0 +1,153 @@
+"""Line the predictions' images up with the truths'."""
+
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from lightning_map.formats import datasets
+from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
+from lightning_map.formats.disk import files_in, read_text, with_progress
+from lightning_map.formats.sources import FileOptions
+
+# Where no image size is known, normalised boxes are scaled by this, YOLO's input size. No IoU changes.
+NOMINAL_SIDE = 640.0
+
+_Key = Callable[[ImageInfo], Hashable]
+
+
+def join_images(truths: Annotations, sides: list[Annotations], options: FileOptions) -> list[ImageInfo]:
+    """The images to evaluate, in the order that breaks ties. Each side's `image` then indexes them, or is -1."""
+    images = list(truths.images)
+    positions = [np.arange(len(images)), *(_find_all(side, truths, images) for side in sides)]
+    kept = list(range(len(images)))
+    if options.image_list is not None:
+        kept = _listed(Path(options.image_list), images)
+    by_id = all(isinstance(image.id, int) for image in images)
+    kept.sort(key=lambda index: images[index].id if by_id else str(images[index].id or images[index].stem))  # type: ignore[arg-type,return-value]
+    slot = np.full(len(images), -1)
+    slot[kept] = np.arange(len(kept))
+    for side, position in zip([truths, *sides], positions, strict=True):
+        side.image = slot[position][side.image]
+
+    labelled = np.unique(truths.image[truths.image >= 0])
+    for side in sides:
+        bare = int((~np.isin(labelled, side.image)).sum())
+        if len(side.image) and bare > len(labelled) / 2:
+            message = f"{bare:,} of the {len(labelled):,} images with truths have no predictions in {side.path}"
+            warnings.warn(f"{message}, and count as misses. To evaluate a subset, give an image list.", stacklevel=2)
+    return [images[index] for index in kept]
+
+
+def scale_to_pixels(
+    truths: Annotations, sides: list[Annotations], images: list[ImageInfo], options: FileOptions
+) -> bool:
+    """Scale normalised boxes by their images' sizes. Returns false if all are normalised and sizes are unknown."""
+    filled = [side for side in (truths, *sides) if len(side.boxes)]
+    normalised = [side for side in filled if side.normalised]
+    if not normalised:
+        return True
+    needed = np.unique(np.concatenate([side.image for side in normalised]))
+    needed = [images[index] for index in needed[needed >= 0] if images[index].size is None]
+    files = truths.image_files
+    if options.images is not None:
+        files = files_in(Path(options.images), datasets.IMAGE_SUFFIXES, recursive=True)
+    by_stem = {_folded(file.stem): file for file in files if file.exists()}
+    missing = [image.name for image in needed if _folded(image.name) not in by_stem]
+    if missing and (options.images is not None or len(normalised) < len(filled)):
+        problem = f"has normalised boxes, but the size of image {missing[0]!r} is unknown; give the folder of images"
+        refuse(normalised[0].path, problem)
+    if not missing:
+        for image in with_progress(needed, "Reading image sizes"):
+            image.size = datasets.image_size(by_stem[_folded(image.name)])
+    sizes = np.array([(NOMINAL_SIDE,) * 2 if missing else image.size or (0, 0) for image in images]).reshape(-1, 2)
+    for side in normalised:
+        side.boxes = side.boxes * np.tile(sizes[:, ::-1], 2)[side.image]
+    return not missing
+
+
+def _find_all(side: Annotations, truths: Annotations, images: list[ImageInfo]) -> np.ndarray:
+    """The position in `images` of each of the side's, adding those that have no label file."""
+    if not side.images:
+        return np.empty(0, dtype=np.int64)
+    # Ids come first, unless both sides name their images: two such files need not number them alike.
+    keys = [*_BY_NAME, (_name, _id)]
+    if side.images[0].stem is None or not truths.images or truths.images[0].stem is None:
+        keys.insert(0, (_id, _id))
+    found = _find_best(side.images, images, keys)
+    if (found == -1).all():
+        examples = f"one here is {side.images[0].name!r}" + (f", one there {images[0].name!r}" if images else "")
+        refuse(side.path, f"has no image in common with {truths.path}: {examples}")
+    for index in np.flatnonzero(found < 0).tolist():
+        image = side.images[index]
+        if found[index] == -2:
+            refuse(truths.path, f"has several images called {image.name!r}, so predictions cannot be told apart")
+        if truths.lists_all_images:
+            side.refuse(side.image == index, f"the image {image.name!r} is not among those of {truths.path}")
+        found[index] = len(images)
+        images.append(ImageInfo(stem=image.name, size=image.size))
+    for position, count in Counter(found.tolist()).most_common(1):
+        if count > 1 and side.images[0].stem is not None:
+            refuse(side.path, f"has several files or entries for the image {images[position].name!r}")
+    for image, position in zip(side.images, found.tolist(), strict=True):
+        images[position].size = images[position].size or image.size
+    return found
+
+
+def _find_best(wanted: list[ImageInfo], images: list[ImageInfo], keys: list[tuple[_Key, _Key]]) -> np.ndarray:
+    """By the first of the `(wanted's, images')` keys that finds the most."""
+    best = np.full(len(wanted), -1)
+    for own, theirs in keys:
+        if (best == -1).any():
+            best = max(best, _find(wanted, own, images, theirs), key=lambda found: int((found != -1).sum()))
+    return best
+
+
+def _find(wanted: list[ImageInfo], own: _Key, images: list[ImageInfo], theirs: _Key) -> np.ndarray:
+    """Positions in `images`; -1 where there is none, and -2 where there are several."""
+    position: dict[Hashable, int] = {}
+    for index, key in enumerate(map(theirs, images)):
+        position[key] = -2 if key in position else index
+    position.pop(None, None)
+    return np.array([position.get(key, -1) for key in map(own, wanted)], dtype=np.int64)
+
+
+def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
+    wanted = [ImageInfo(stem=line.strip()) for line in read_text(path).splitlines() if line.strip()]
+    found = _find_best(wanted, images, [*_BY_NAME, (_name, _id)])
+    if not (found >= 0).any():
+        refuse(path, "names none of the images")
+    return sorted(set(found[found >= 0].tolist()))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _id(image: ImageInfo) -> str | None:
+    return None if image.id is None else str(image.id)
+
+
+def _name(image: ImageInfo) -> str:
+    return _folded(image.name)
+
+
+def _name_without_suffix(image: ImageInfo) -> str:
+    return _folded(PureWindowsPath(image.name).stem)
+
+
+def _number(image: ImageInfo) -> str | None:
+    """YOLO's JSON gives 000000000139.jpg the id 139."""
+    return image.name.lstrip("0") if image.name.isdecimal() else None
+
+
+_BY_NAME: list[tuple[_Key, _Key]] = [
+    (attrgetter("name"), attrgetter("name")),
+    (_name, _name),
+    (_name_without_suffix, _name),
+    (_number, _number),
+]

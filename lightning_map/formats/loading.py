@@ -1,0 +1,128 @@
+"""From a path of truths and paths of predictions to the state that `update` would have built."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lightning_map.evaluation import Job, examine
+from lightning_map.fields import on_host
+from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
+from lightning_map.formats.classes import Evidence, join_classes
+from lightning_map.formats.images import join_images, scale_to_pixels
+from lightning_map.formats.segmentations import encode_masks
+from lightning_map.formats.sources import AnyPath, FileOptions, read_predictions, read_truths
+from lightning_map.inputs import Batch, as_state, read_batch
+from lightning_map.settings import Settings
+
+_EVIDENCE_TRUTHS = 2000
+
+
+@dataclass(frozen=True)
+class Loaded:
+    settings: Settings
+    images: list[ImageInfo]
+    #: One for each path of predictions, on the CPU.
+    batches: list[Batch]
+
+
+def load(truth: AnyPath, predictions: list[AnyPath], options: FileOptions, settings: Settings, by_file: bool) -> Loaded:
+    """The returned settings add what the files say. With `by_file`, an LVIS file chooses its own protocol."""
+    try:
+        truths = read_truths(Path(truth), options, settings)
+        sides = [read_predictions(Path(path), options, settings, truths) for path in predictions]
+        _check_truths(truths)
+        images = join_images(truths, sides, options)
+        in_pixels = scale_to_pixels(truths, sides, images, options)
+    except OSError as error:
+        refuse(error.filename or truth, f"cannot be read: {error.strerror}")
+
+    if by_file and any(image.negative is not None for image in images):
+        settings = replace(settings, protocol="lvis")
+    settings = replace(settings, box_format=_agree_on_shape(truths, sides))
+    if not in_pixels:
+        rules = settings.rules["bbox"]
+        if rules.arithmetic == "voc":
+            refuse(
+                truth, f"has normalised boxes, but {rules.name} adds a pixel to each side; give the folder of images"
+            )
+        settings = replace(settings, area_ranges={area.name: (math.inf, math.inf) for area in rules.area_ranges[1:]})
+
+    for side in sides:
+        evidence = Evidence() if side.spells_classes else _evidence(truths, side, images, settings)
+        join_classes(truths, side, evidence, is_stated=options.prediction_names is not None)
+    settings = replace(settings, class_names=truths.names | settings.names)
+    if settings.federated and settings.class_frequencies is None:
+        settings = replace(settings, class_frequencies=truths.frequencies)
+    return Loaded(settings, images, [_batch(truths, side, images, settings) for side in sides])
+
+
+def _check_truths(truths: Annotations) -> None:
+    sides = truths.boxes[:, 2:] if truths.boxes.shape[1] == 4 else truths.boxes[:, :0]
+    truths.refuse(
+        ~np.isfinite(truths.boxes).all(1) | (sides < 0).any(1), "the box is not finite, or has a negative side"
+    )
+    if truths.has_category_ids and truths.names:
+        truths.refuse(~np.isin(truths.label, list(truths.names)), "its category_id is not among the 'categories'")
+
+
+def _agree_on_shape(truths: Annotations, sides: list[Annotations]) -> str:
+    """Give all sides the predictions' kind of box, and return its format."""
+    widths = {side.boxes.shape[1] for side in sides if len(side.boxes)} or {truths.boxes.shape[1]}
+    for side in (truths, *sides):
+        if side.boxes.shape[1] == 4 and 8 in widths:
+            x, y, width, height = side.boxes.T
+            side.boxes = np.stack([x, y, x + width, y, x + width, y + height, x, y + height], 1)
+        elif side.boxes.shape[1] == 8 and 8 not in widths:
+            corners = side.boxes.reshape(-1, 4, 2)
+            side.boxes = np.hstack([corners.min(1), np.ptp(corners, axis=1)])
+    return "xyxyxyxy" if 8 in widths else "xywh"
+
+
+def _evidence(truths: Annotations, side: Annotations, images: list[ImageInfo], settings: Settings) -> Evidence:
+    """Match the most confident predictions of some images to their truths, without regard to class."""
+    sampled = np.zeros(len(images) + 1, dtype=bool)  # the last is for the objects of image -1
+    sampled[: -1 : len(truths.image) // _EVIDENCE_TRUTHS + 1] = True
+    true, found = (np.flatnonzero(sampled[objects.image]) for objects in (truths, side))
+    found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: len(true)]])
+    plain = Settings(settings.box_format, next(iter(settings.rules)), keypoint_sigmas=settings.sigmas)
+    state = as_state(_batch(truths, side, images, plain, (found, true)))
+    confusions = examine(Job(state, plain, torch.device("cpu")), None, -math.inf, 0.5).confusions
+    return Counter((predicted, true) for predicted, true in confusions.labels[confusions.present.all(1)].tolist())
+
+
+def _batch(
+    truths: Annotations,
+    side: Annotations,
+    images: list[ImageInfo],
+    settings: Settings,
+    chosen: tuple[np.ndarray, np.ndarray] | None = None,
+) -> Batch:
+    """The state of all objects in the evaluated images, or of the `chosen` predictions and truths."""
+    batch, counts, sizes = read_batch([], [], settings), [], [image.size for image in images]
+    for prefix, objects, rows in zip(("target", "pred"), (truths, side), (chosen or (None, None))[::-1], strict=True):
+        rows = np.flatnonzero(objects.image >= 0) if rows is None else rows
+        rows = rows[np.argsort(objects.image[rows], kind="stable")]
+        counts.insert(0, np.bincount(objects.image[rows], minlength=len(images)))
+        for name, values in {"labels": objects.label, "boxes": objects.boxes, **objects.columns}.items():
+            batch[f"{prefix}_{name}"] = torch.from_numpy(values.take(rows, axis=0))
+        if "segm" in settings.rules:
+            masks = encode_masks(objects, rows, objects.image[rows], sizes)
+            batch |= {f"{prefix}_mask_changes": masks.changes, f"{prefix}_mask_counts": masks.counts}
+    batch["counts"] = torch.from_numpy(np.stack(counts, 1)).view(-1)
+    if all(isinstance(image.id, int) for image in images):
+        batch["image_id"] = on_host([image.id for image in images])
+    if "segm" in settings.rules:
+        batch["mask_sizes"] = on_host([size or (0, 0) for size in sizes]).reshape(-1, 2)
+        batch["pred_area"] = batch["pred_boxes"][:, 2:].prod(1)
+    if settings.federated:
+        lists = [(image.negative or [], image.not_exhaustive, image.negative is not None) for image in images]
+        batch["listed_counts"] = on_host([(len(neg), len(partial), given) for neg, partial, given in lists]).reshape(
+            -1, 3
+        )
+        batch["neg_category_ids"] = on_host([label for negative, _, _ in lists for label in negative])
+        batch["not_exhaustive_category_ids"] = on_host([label for _, partial, _ in lists for label in partial])
+    return batch

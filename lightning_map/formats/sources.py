@@ -1,0 +1,121 @@
+"""Tell the format of a path, and read it."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from lightning_map.formats import datasets, text
+from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
+from lightning_map.formats.coco import read_coco
+from lightning_map.formats.disk import files_in, read_text
+from lightning_map.formats.voc import read_voc
+from lightning_map.settings import Settings, check_choice
+
+AnyPath = str | PathLike[str]
+
+FORMATS = ("coco", "yolo", "voc", "dota", "text")
+_LISTS_OF_IMAGES = ("train", "val", "valid", "test", "trainval")
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """How to read the files; `evaluate_files` documents each."""
+
+    truth_format: str | None = None
+    prediction_format: str | None = None
+    box_format: str | None = None
+    split: str = "val"
+    names: AnyPath | None = None
+    prediction_names: AnyPath | None = None
+    images: AnyPath | None = None
+    image_list: AnyPath | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("truth_format", "prediction_format"):
+            check_choice(name, getattr(self, name) or "coco", FORMATS)
+        check_choice("box_format", self.box_format or "xyxy", ("xyxy", "xywh", "cxcywh"))
+
+
+def read_truths(path: Path, options: FileOptions, settings: Settings) -> Annotations:
+    kind = _file_kind(path, options.truth_format, settings)
+    if kind == "coco":
+        truths = read_coco(path, True, settings.rules, len(settings.sigmas))
+    elif path.is_file() and path.suffix.lower() in datasets.YAML_SUFFIXES:
+        truths = _read_split(path, options.split)
+    else:
+        folder, files = _label_files(path, {"voc": (".xml",), None: (".xml", ".txt")}.get(kind, (".txt",)))
+        xml = [file for file in files if file.suffix.lower() == ".xml"]
+        if not files:
+            refuse(path, "has no label files")
+        if xml:
+            truths = read_voc(folder, xml)
+        elif kind == "dota" or (kind is None and text.is_dota(next(filter(str.strip, map(read_text, files)), ""))):
+            truths = text.read_dota(folder, files)
+        else:
+            truths = text.read_per_image(folder, files, True, kind, options.box_format)
+            truths.names = truths.names or ({} if options.names else datasets.find_names(folder))
+        truths.image_files = datasets.images_near(folder)
+    if options.names and not truths.spells_classes and not truths.names:
+        truths.names = datasets.read_names(Path(options.names))
+    return truths
+
+
+def read_predictions(path: Path, options: FileOptions, settings: Settings, truths: Annotations) -> Annotations:
+    kind = _file_kind(path, options.prediction_format, settings)
+    if kind == "coco":
+        predictions = read_coco(path, False, settings.rules, len(settings.sigmas))
+    else:
+        folder, files = _label_files(path, (".txt",))
+        if not files and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            refuse(path, "has no .txt files of predictions; for a COCO results file, name the file itself")
+        stems = {file.stem for file in files}
+        names_classes = stems & set(truths.names.values()) and stems.isdisjoint(image.stem for image in truths.images)
+        devkit = [file for file in files if text.PER_CLASS_NAME.fullmatch(file.stem)]
+        if kind in ("voc", "dota") or (kind is None and (devkit or names_classes)):
+            return text.read_per_class(folder, devkit or files)
+        predictions = text.read_per_image(folder, files, False, kind, options.box_format)
+        predictions.names = predictions.names or (datasets.find_names(folder) if truths.names else {})
+    given = options.prediction_names or (None if predictions.has_category_ids else options.names)
+    if given and not predictions.spells_classes:
+        predictions.names = datasets.read_names(Path(given))
+    return predictions
+
+
+def _file_kind(path: Path, given: str | None, settings: Settings) -> str | None:
+    if not path.exists():
+        refuse(path, "does not exist")
+    kind = given or ("coco" if path.is_file() and path.suffix.lower() == ".json" else None)
+    if kind != "coco" and list(settings.rules) != ["bbox"]:
+        refuse(path, "can give only boxes: masks and keypoints are read from COCO JSON")
+    return kind
+
+
+def _read_split(path: Path, split: str) -> Annotations:
+    labels, images = datasets.split_files(path, split)
+    truths = text.read_per_image(path, list(filter(_is_labels, labels)), True, "yolo", None)
+    labelled = {image.stem for image in truths.images}
+    truths.images += [ImageInfo(stem=image.stem) for image in images if image.stem not in labelled]
+    truths.names, truths.image_files, truths.lists_all_images = datasets.read_names(path), images, bool(images)
+    return truths
+
+
+def _label_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[Path]]:
+    """The folder that has the label files, which may be the only such one below `path`, and those files."""
+    if path.is_file():
+        if path.suffix.lower() not in suffixes:
+            refuse(path, "is of no known format; expected a .json file, a data.yaml, or a folder of .txt or .xml files")
+        return path.parent, [path]
+    files = list(filter(_is_labels, files_in(path, suffixes)))
+    files = files or list(filter(_is_labels, files_in(path, suffixes, recursive=True)))
+    folders = sorted({file.parent for file in files})
+    if len(folders) > 1:
+        refuse(path, f"has label files in several folders, such as {folders[0]} and {folders[1]}; name one")
+    return (folders[0] if folders else path), files
+
+
+def _is_labels(path: Path) -> bool:
+    """Whether a file is not one of the class lists, image lists and notes that tools leave among labels."""
+    stem = path.stem.lower()
+    if stem in _LISTS_OF_IMAGES:
+        return not read_text(path).rstrip().lower().endswith(datasets.IMAGE_SUFFIXES)
+    return stem != "classes" and not stem.startswith("readme")
