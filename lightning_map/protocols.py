@@ -150,25 +150,6 @@ PROTOCOLS = {
     )
 }
 COCO_KEYPOINTS = Protocol("coco", area_ranges=(AreaRange("all", 0, 1e10), *_SIZES[1:]), caps=(20,))
-COCO_SIGMAS = tuple(
-    tenfold / 10
-    for tenfold in (
-        0.26,
-        0.25,
-        0.25,
-        0.35,
-        0.35,
-        0.79,
-        0.79,
-        0.72,
-        0.72,
-        0.62,
-        0.62,
-        1.07,
-        1.07,
-        0.87,
-        0.87,
-        0.89,
-        0.89,
-    )
-)
+# Divided as pycocotools divides them, which decides their last bits.
+_SIGMA_THOUSANDTHS = (26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89)
+COCO_SIGMAS = tuple(value / 100 / 10 for value in _SIGMA_THOUSANDTHS)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_map.engine.errors import error_costs, error_counts
 from lightning_map.engine.ranking import Classes
@@ -125,9 +126,7 @@ class Diagnosis(Tabulated):
         """The rows and columns of the classes at the indices `shown`, and the background's."""
         side = shown.shape[0] + 1
         position = shown.new_full((len(self.class_names) + 1,), side)
-        position[torch.cat([shown, shown.new_tensor([len(self.class_names)])])] = torch.arange(
-            side, device=shown.device
-        )
+        position[pad(shown, (0, 1), value=len(self.class_names))] = torch.arange(side, device=shown.device)
         row, column = position[self._cells].unbind(1)
         return shown.new_zeros(side + 1, side + 1).index_put_((row, column), self._cell_counts, True)[:side, :side]
 

@@ -17,7 +17,7 @@ from lightning_map.results.text import shortened
 from lightning_map.segments import mark
 from lightning_map.settings import ClassNames, Settings
 
-HIT, FALSE_ALARM, MISS = (0, 200, 110), (235, 60, 40), (255, 215, 0)
+HIT, FALSE_ALARM, MISS = (0, 200, 110), (255, 90, 70), (255, 215, 0)
 
 
 def draw_mistakes(
@@ -30,10 +30,12 @@ def draw_mistakes(
     box_format: str = "xyxy",
     protocol: str = "coco",
     class_names: ClassNames | None = None,
+    font: str | None = None,
 ) -> Tensor:
     """Return `image` `[3, H, W]` with hits in green, false alarms in red and missed truths in yellow.
 
     `image` is uint8, or floating in [0, 1]. `pred` and `target` are one image's mappings, with boxes in its pixels.
+    `font` is a TrueType file, which names outside the Latin alphabet need.
     """
     settings = Settings(box_format, iou_thresholds=[iou], protocol=protocol, area_ranges={}, class_names=class_names)
     with torch.no_grad():
@@ -59,6 +61,13 @@ def draw_mistakes(
     colours = [MISS] * len(truths) + [HIT if is_hit else FALSE_ALARM for is_hit in hit.tolist()]
     rows = shown.nonzero()[:, 0].tolist()
     drawn: Tensor = draw_bounding_boxes(
-        image.cpu(), corners[rows], [labels[row] for row in rows], [colours[row] for row in rows], width=2
+        image.cpu(),
+        corners[rows],
+        [labels[row] for row in rows],
+        [colours[row] for row in rows],
+        width=max(2, max(image.shape) // 500),
+        font=font,
+        label_colors="black",
+        fill_labels=True,
     )
     return drawn.to(image.device)

@@ -46,36 +46,38 @@ def _figure(width: float, height: float) -> Iterator["Figure"]:
         "legend.frameon": False,
     }
     with rc_context(style):
-        yield Figure(figsize=(width, height), dpi=150, layout="constrained")
+        yield Figure(figsize=(width, height), dpi=150, layout="compressed")
 
 
 def pr_curves(names: list[str], recall: Tensor, precision: Tensor, ap: Tensor, iou: float) -> "Figure":
-    labels = [f"{shortened(name, 24)}  {number(value)}" for name, value in zip(names, ap.tolist(), strict=True)]
+    labels = [f"{number(value)}  {shortened(name, 24)}" for name, value in zip(names, ap.tolist(), strict=True)]
     with _figure(6.2, 3.8) as figure:
         axes = figure.subplots()
-        legend = _lines(axes, _array(recall), _array(precision), labels, f"mean  {number(float(ap.nanmean()))}")
+        legend = _lines(axes, _array(recall), _array(precision), labels, f"{number(float(ap.nanmean()))}  mean")
         axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), title=f"Precision against recall at IoU {iou:.4g}")
-        figure.legend(*legend, loc="outside right center", title=f"Class and {ap_name((iou,))}", alignment="left")
+        _legend(figure, *legend, title=ap_name((iou,)))
     return figure
 
 
 def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingPoint, iou: float) -> "Figure":
     confidence, chosen = _array(curves.confidence), float(best.confidence)
+    # A class's line ends with its last detection, rather than dropping to a precision of 0.
+    ended = (curves.precision == 0) & (curves.tp + curves.fp == 0)
     panels = {
-        "Precision": (curves.precision, best.macro_precision),
-        "Recall": (curves.recall, best.macro_recall),
-        "F1": (curves.f1, best.macro_f1),
+        "Precision": (np.ma.array(_array(curves.precision), mask=ended.cpu().numpy()), best.macro_precision),
+        "Recall": (_array(curves.recall), best.macro_recall),
+        "F1": (_array(curves.f1), best.macro_f1),
     }
     with _figure(10, 3.2) as figure:
         for axes, (title, (values, at_best)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
-            legend = _lines(axes, confidence, _array(values), [shortened(name, 24) for name in names], "mean")
+            legend = _lines(axes, confidence, values, [shortened(name, 24) for name in names], "mean")
             axes.axvline(chosen, color="black", linewidth=0.7, linestyle=":")
             axes.plot(
                 chosen, float(at_best), "o", color="white", markeredgecolor="black", markeredgewidth=1.5, zorder=4
             )
             axes.set(xlabel="Confidence", xlim=confidence[[0, -1]], title=f"{title} {number(float(at_best))}")
         figure.suptitle(f"At IoU {iou:.4g}, with the best F1 marked at confidence {number(chosen)}", fontsize=10)
-        figure.legend(*legend, loc="outside right center")
+        _legend(figure, *legend)
     return figure
 
 
@@ -86,7 +88,7 @@ def ap_by_iou(names: list[str], thresholds: Sequence[float], ap: Tensor) -> "Fig
         labels = [shortened(name, 24) for name in names]
         legend = _lines(axes, np.array(thresholds)[order], _array(ap)[:, order], labels, "mean", marker="o")
         axes.set(xlabel="IoU threshold", ylabel="AP", title="AP against IoU threshold")
-        figure.legend(*legend, loc="outside right center")
+        _legend(figure, *legend)
     return figure
 
 
@@ -116,7 +118,10 @@ def error_costs(costs: dict[str, float], counts: dict[str, int], name: str, base
         axes = figure.subplots()
         _bars(axes, list(costs), values, [f"{number(cost)}  ({counts[kind]:,})" for kind, cost in costs.items()])
         axes.set(xlim=(0, 1.35 * max(values.max(), 0.01)), ylim=(len(costs) - 0.4, -0.6))
-        axes.set(xlabel=f"Gain in {name} if fixed (number of errors)", title=f"Cost of errors, from {number(baseline)}")
+        axes.set(
+            xlabel=f"Gain in {name} if fixed (number of errors)",
+            title=f"Cost of errors, from an {name} of {number(baseline)}",
+        )
     return figure
 
 
@@ -136,6 +141,9 @@ def confusion_matrix(names: list[str], counts: Tensor, column_totals: Tensor, ti
             range(len(labels)), labels, rotation=90 if is_large else 40, ha="center" if is_large else "right"
         )
         axes.set_yticks(range(len(labels)), labels)
+        edges = np.arange(len(labels) - 1) + 0.5
+        axes.hlines(edges, *axes.get_xlim(), color="0.88", linewidth=0.4)
+        axes.vlines(edges, *axes.get_ylim(), color="0.88", linewidth=0.4)
         axes.spines[:].set_visible(True)
         axes.set(xlabel="True", ylabel="Predicted", title=title)
         figure.colorbar(image, shrink=0.6, aspect=30, label="Share of the column")
@@ -145,8 +153,12 @@ def confusion_matrix(names: list[str], counts: Tensor, column_totals: Tensor, ti
 def _lines(
     axes: "Axes", x: np.ndarray, curves: np.ndarray, labels: list[str], mean_label: str, marker: str = ""
 ) -> tuple[list[Any], list[str]]:
-    """Draw the defined rows of `curves` `[K, n]` and their mean, and return the legend's entries."""
-    defined = np.flatnonzero(~np.isnan(curves).any(1))
+    """Draw the defined rows of `curves` `[K, n]` and their mean, and return the legend's entries.
+
+    Masked points are not drawn, but count in the mean.
+    """
+    values = np.asarray(curves)
+    defined = np.flatnonzero(~np.isnan(values).any(1))
     axes.set_ylim(0, 1.02)
     axes.grid(True)
     if not defined.size:
@@ -160,9 +172,16 @@ def _lines(
         axes.plot(x, curves[defined].T, color="0.45", linewidth=0.5, alpha=alpha, marker="_" if len(x) == 1 else "")
         handles, names = axes.plot([], [], color="0.6", linewidth=0.8), [f"each of {defined.size:,} classes"]
     if defined.size > 1:
-        handles += axes.plot(x, curves[defined].mean(0), color="black", linewidth=2, marker=marker, ms=4)
+        handles += axes.plot(x, values[defined].mean(0), color="black", linewidth=2, marker=marker, ms=4)
         names.append(mean_label)
     return handles, names
+
+
+def _legend(figure: "Figure", handles: list[Any], labels: list[str], title: str | None = None) -> None:
+    # Named afterwards, as matplotlib before 3.10 drops a label that starts with an underscore.
+    legend = figure.legend(handles, ["?"] * len(labels), loc="outside right center", title=title, alignment="left")
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
 
 
 def _bars(axes: "Axes", labels: list[str], values: np.ndarray, texts: list[str]) -> None:

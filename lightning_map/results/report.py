@@ -1,6 +1,7 @@
 """`Report`: everything that can be read from one evaluation."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -19,7 +20,7 @@ from lightning_map.results.operating import OperatingPoint
 from lightning_map.results.report_table import report_table
 from lightning_map.results.summary import figures
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
-from lightning_map.results.uncertainty import Comparison, Interval, check_resampling
+from lightning_map.results.uncertainty import Comparison, Interval, check_resampling, class_changes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,15 +48,14 @@ class Report(Tabulated):
     def __init__(self, evaluation: Evaluation, iou_type: str | None = None) -> None:
         self._evaluation = evaluation
         self._settings = settings = evaluation.settings
-        self._is_part = iou_type is not None or len(settings.rules) == 1
         self.iou_type = settings.choose_iou_type(iou_type)
         self._rules = settings.rules[self.iou_type]
         self._records = evaluation.by_class[self.iou_type]
         self._lanes = Lanes(self._rules, self._records.device)
         self._sweeps: dict[int, Sweep] = {}
-        self._parts = (
-            {self.iou_type: self} if self._is_part else {name: Report(evaluation, name) for name in settings.rules}
-        )
+        # Empty for one IoU type: a report that held itself would keep its tensors until the garbage collector ran.
+        is_whole = iou_type is None and len(settings.rules) > 1
+        self._parts = [Report(evaluation, name) for name in settings.rules if is_whole]
 
         self.protocol = self._rules.name
         self.iou_thresholds = self._rules.iou_thresholds
@@ -68,11 +68,11 @@ class Report(Tabulated):
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
     def __getitem__(self, iou_type: str) -> "Report":
-        return self._parts[iou_type]
+        return {part.iou_type: part for part in self.parts()}[iou_type]
 
     def parts(self) -> list["Report"]:
         """The report of each IoU type."""
-        return list(self._parts.values())
+        return list(self._parts) or [self]
 
     @property
     def average_precision(self) -> Tensor:
@@ -89,12 +89,13 @@ class Report(Tabulated):
         """`[K]`: the images that have such a truth."""
         truths, count = self._records.truths, len(self.class_names)
         truths = truths.filter(truths.ignored & 1 == 0)
-        return ((truths.image.long() * count + truths.class_index).unique() % max(count, 1)).bincount(minlength=count)
+        pairs: Tensor = (truths.image.long() * count + truths.class_index).unique()
+        return (pairs % max(count, 1)).bincount(minlength=count)
 
     def scalars(self, prefix: str = "") -> dict[str, float]:
         """The scalar keys of `compute`, and `precision`, `recall` and `f1` at the best `confidence`."""
         return {
-            prefix + ("" if self._is_part else part.key_prefix) + key: value
+            prefix + (part.key_prefix if self._parts else "") + key: value
             for part in self.parts()
             for key, value in part._scalars.items()
         }
@@ -107,12 +108,13 @@ class Report(Tabulated):
         sweep = self._sweep(iou)
         if confidence is None and self._rules.smoothed_f1:
             curves = self.confidence_curves(iou=iou)
-            return curves.at(smoothed_peak(curves.macro_f1))
+            if curves.recall.nansum() > 0:
+                return curves.at(smoothed_peak(curves.macro_f1))
         confidence = sweep.best_confidence() if confidence is None else confidence
         # Where nothing is ever found, there is no best confidence, and every detection is kept.
         asked = self.classes.new_tensor([confidence], dtype=torch.float64)
-        point = OperatingPoint.counted(sweep, asked.nan_to_num(-math.inf, math.inf, -math.inf)).at(0)
-        return OperatingPoint(**vars(point) | {"confidence": asked[0]})
+        point = OperatingPoint.counted(sweep, asked.masked_fill(asked.isnan(), -math.inf)).at(0)
+        return replace(point, confidence=asked[0])
 
     @property
     def best_confidence(self) -> float:
@@ -128,9 +130,8 @@ class Report(Tabulated):
         """Counts and rates `[K, Q]` at ascending `confidences` `[Q]`, by default 1,000 from 0 to 1."""
         sweep = self._sweep(iou)
         if confidences is None:
-            return (OperatingPoint.interpolated if self._rules.smoothed_f1 else OperatingPoint.counted)(
-                sweep, sweep.grid()
-            )
+            read = OperatingPoint.interpolated if self._rules.smoothed_f1 else OperatingPoint.counted
+            return read(sweep, sweep.grid())
         if confidences.ndim != 1 or (confidences.diff() < 0).any():
             raise ValueError("`confidences` must be a 1-D tensor in ascending order")
         return OperatingPoint.counted(sweep, confidences.to(self.classes.device, torch.float64))
@@ -160,33 +161,19 @@ class Report(Tabulated):
     def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
         """The gain in `map` over a report on the same images, with an interval from resampling both alike."""
         check_resampling(resamples, level)
-        if (self.iou_type, self._rules, self._settings.average) != (
-            baseline.iou_type,
-            baseline._rules,
-            baseline._settings.average,
-        ):
+        if len({(report.iou_type, report._rules, report._settings.average) for report in (self, baseline)}) > 1:
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
         if self._truths() != baseline._truths():
             raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
         ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
         after, before = self._scalars["map"], baseline._scalars["map"]
-        earlier = {row["label"]: row["ap"] for row in baseline._rows}
-        classes = [
-            {
-                "label": label,
-                "name": row["name"],
-                "baseline_ap": earlier[label],
-                "ap": row["ap"],
-                "difference": row["ap"] - earlier[label],
-            }
-            for row in self._rows
-            if row["instances"] and (label := row["label"]) in earlier
-        ]
-        classes.sort(key=lambda row: -abs(row["difference"]))
-        return Comparison(before, after, Interval.of(after - before, ours - theirs, level), classes)
+        difference = Interval.of(after - before, ours - theirs, level)
+        return Comparison(before, after, difference, class_changes(baseline._rows, self._rows))
 
     def table(self, max_rows: int | None = MOST_ROWS) -> str:
         """The printed table. Past `max_rows` classes it shows the best and the worst; `None` shows all."""
+        if max_rows is not None and max_rows < 0:
+            raise ValueError(f"`max_rows` must be None or at least 0, got {max_rows!r}")
         return "\n\n".join(table.text() for table in self._tables(max_rows))
 
     def to_dict(self) -> dict[str, Any]:
@@ -195,7 +182,7 @@ class Report(Tabulated):
             "format_version": FORMAT_VERSION,
             "protocol": self.protocol,
             "interpolation": self._rules.interpolation.name,
-            "iou_types": list(self._parts),
+            "iou_types": [part.iou_type for part in self.parts()],
             "iou_thresholds": self.iou_thresholds,
             "images": self.image_ids.shape[0],
             "summary": self.scalars(),
@@ -240,10 +227,9 @@ class Report(Tabulated):
         records, best = self._evaluation.headline[self.iou_type], self._best
         scores = self._scores if records is self._records else score(records, self._rules)
         values = figures(scores, records.classes, self._rules, self._settings)
-        values |= {"precision": best.macro_precision, "recall": best.macro_recall, "f1": best.macro_f1}
-        return dict(
-            zip([*values, "confidence"], torch.stack([*values.values(), best.confidence]).tolist(), strict=True)
-        )
+        values.update(precision=best.macro_precision, recall=best.macro_recall, f1=best.macro_f1)
+        values.update(confidence=best.confidence)
+        return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
 
     @cached_property
     def _rows(self) -> list[dict[str, Any]]:
@@ -259,18 +245,17 @@ class Report(Tabulated):
         return [{"iou_type": self.iou_type, **dict(zip(["name", *columns], row, strict=True))} for row in rows]
 
     def _tables(self, max_rows: int | None = MOST_ROWS) -> list[TextTable]:
-        images = self.image_ids.shape[0]
+        images, is_micro = self.image_ids.shape[0], self._settings.average == "micro"
         return [
-            report_table(part._rules, part.iou_type, images, part._scalars, part._rows, max_rows)
+            report_table(part._rules, part.iou_type, images, part._scalars, part._rows, max_rows, is_micro)
             for part in self.parts()
         ]
 
     def _threshold(self, iou: float | None) -> int:
         index = self._rules.threshold_index(self._rules.main_threshold if iou is None else iou)
         if index is None:
-            raise ValueError(
-                f"`iou` must be one of the evaluated thresholds {[round(t, 6) for t in self.iou_thresholds]}, got {iou}"
-            )
+            evaluated = [round(threshold, 6) for threshold in self.iou_thresholds]
+            raise ValueError(f"`iou` must be one of the evaluated thresholds {evaluated}, got {iou}")
         return index
 
     def _sweep(self, iou: float | None) -> Sweep:

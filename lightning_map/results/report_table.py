@@ -20,6 +20,7 @@ def report_table(
     scalars: dict[str, float],
     classes: list[dict[str, Any]],
     max_rows: int | None,
+    is_micro: bool,
 ) -> TextTable:
     """A row for all classes, one for each class that has truths, and the breakdowns underneath."""
     overall = ap_name(protocol.iou_thresholds)
@@ -52,6 +53,8 @@ def report_table(
         *breakdown(f"{overall} by frequency", "map_", list(FREQUENCIES.values())),
         *breakdown(f"{overall.replace('AP', 'AR')} by size", "mar_", sizes),
     ]
+    if is_micro:
+        notes.append("Micro average: the AP of all classes, and the breakdowns, disregard the labels")
     if len(present) < len(classes):
         notes.append(f"Left out, as they have no truths: {len(classes) - len(present):,} class(es)")
     title = f"Protocol {protocol.name}, {iou_type}, {protocol.interpolation.name} interpolation"

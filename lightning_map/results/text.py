@@ -49,7 +49,8 @@ class TextTable:
         body = "".join(line("td", row) for row in self.rows)
         table = f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
         notes = "<br>".join(map(html.escape, self.notes))
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.title)}</b></p>{table}<p>{notes}</p></div>'
+        content = f"<p><b>{html.escape(self.title)}</b></p>{table}<p>{notes}</p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'  # or Jupyter would typeset `$x$`
 
     def _text_columns(self) -> list[bool]:
         first = self.rows[0] if self.rows else self.header

@@ -30,7 +30,7 @@ class Interval:
         return cls(value, value + low - median, value + high - median, level)
 
     def __str__(self) -> str:
-        return f"{number(self.value)} ({self.level:.0%} interval {number(self.low)} to {number(self.high)})"
+        return f"{number(self.value)} ({100 * self.level:g}% interval {number(self.low)} to {number(self.high)})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +63,17 @@ class Comparison(Tabulated):
                 [f"Difference {self.difference}: {verdict} what the choice of images explains"],
             )
         ]
+
+
+def class_changes(baseline: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`Comparison.classes`, from the rows of two reports on the same truths."""
+    before, after = ([row for row in side if row["instances"]] for side in (baseline, rows))
+    changes = [
+        {key: new[key] for key in ("label", "name", "ap")}
+        | {"baseline_ap": old["ap"], "difference": new["ap"] - old["ap"]}
+        for old, new in zip(before, after, strict=True)
+    ]
+    return sorted(changes, key=lambda change: -abs(change["difference"]))
 
 
 def check_resampling(resamples: int, level: float) -> None:
