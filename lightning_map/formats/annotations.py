@@ -49,6 +49,8 @@ class Annotations:
     normalised: bool = False
     #: Whether `images` has every image, those without objects too.
     lists_all_images: bool = False
+    #: Whether `images` is in the order that breaks ties between scores.
+    orders_images: bool = False
     #: Whether the files spell classes out, so that `label` only numbers the `names`.
     spells_classes: bool = False
     #: Whether `label` holds COCO-style category ids, not positions in a class list.

@@ -51,7 +51,10 @@ def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
         places = [path.parent / str(root) / entry, path.parent / entry, path.parent / entry.removeprefix("../")]
         place = next((p for p in places if p.exists() or _swap(p, "images", "labels").is_dir()), None)
         if place is None:
-            refuse(path, f"the {split!r} split is at {places[0]}, which does not exist, and neither do its labels")
+            refuse(
+                path,
+                f"the {split!r} split is at {places[0]}, where there are no images or labels; is it the right split?",
+            )
         if place.is_file():
             listed = [place.parent / line.strip() for line in read_text(place).splitlines() if line.strip()]
             images += listed

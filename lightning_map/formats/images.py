@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +28,12 @@ def join_images(truths: Annotations, sides: list[Annotations], options: FileOpti
     kept = list(range(len(images)))
     if options.image_list is not None:
         kept = _listed(Path(options.image_list), images)
-    by_id = all(isinstance(image.id, int) for image in images)
-    kept.sort(key=lambda index: images[index].id if by_id else str(images[index].id or images[index].stem))  # type: ignore[arg-type,return-value]
+    ids = [image.id for image in images]
+    keys: list[Any] = ids if has_integer_ids(images) else [str(image.id or image.stem) for image in images]
+    if sides[0].orders_images and not has_integer_ids(images):
+        written = {position: index for index, position in enumerate(positions[1].tolist())}
+        keys = [(written.get(position, len(written)), key) for position, key in enumerate(keys)]
+    kept.sort(key=keys.__getitem__)
     slot = np.full(len(images), -1)
     slot[kept] = np.arange(len(kept))
     for side, position in zip([truths, *sides], positions, strict=True):
@@ -41,6 +46,10 @@ def join_images(truths: Annotations, sides: list[Annotations], options: FileOpti
             message = f"{bare:,} of the {len(labelled):,} images with truths have no predictions in {side.path}"
             warnings.warn(f"{message}, and count as misses. To evaluate a subset, give an image list.", stacklevel=2)
     return [images[index] for index in kept]
+
+
+def has_integer_ids(images: list[ImageInfo]) -> bool:
+    return all(isinstance(image.id, int) for image in images)
 
 
 def scale_to_pixels(

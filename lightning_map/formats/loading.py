@@ -12,7 +12,7 @@ from lightning_map.evaluation import Job, examine
 from lightning_map.fields import on_host
 from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
 from lightning_map.formats.classes import Evidence, join_classes
-from lightning_map.formats.images import join_images, scale_to_pixels
+from lightning_map.formats.images import has_integer_ids, join_images, scale_to_pixels
 from lightning_map.formats.segmentations import encode_masks
 from lightning_map.formats.sources import AnyPath, FileOptions, read_predictions, read_truths
 from lightning_map.inputs import Batch, as_state, read_batch
@@ -113,7 +113,7 @@ def _batch(
             masks = encode_masks(objects, rows, objects.image[rows], sizes)
             batch |= {f"{prefix}_mask_changes": masks.changes, f"{prefix}_mask_counts": masks.counts}
     batch["counts"] = torch.from_numpy(np.stack(counts, 1)).view(-1)
-    if all(isinstance(image.id, int) for image in images):
+    if has_integer_ids(images):
         batch["image_id"] = on_host([image.id for image in images])
     if "segm" in settings.rules:
         batch["mask_sizes"] = on_host([size or (0, 0) for size in sizes]).reshape(-1, 2)

@@ -1,6 +1,8 @@
 """Text formats: YOLO and plain lines for each image, DOTA labels, and the devkits' files for each class."""
 
 import re
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +43,7 @@ def read_per_image(
     side = Annotations(folder, images, lines.file, label, names, boxes, lines.locate, columns)
     side.normalised, side.spells_classes = normalised, bool(names)
     inverted = (boxes[:, 2:] < 0).any(1)
-    if not normalised and (is_truth or inverted.mean() > 0.2 if len(boxes) else False):
+    if not normalised and (is_truth or inverted.sum() > 0.2 * len(boxes)):  # a few inverted predictions are normal
         side.refuse(inverted, f"the box has a negative side when read as {box_format or 'xyxy'}; set the box format")
     if normalised and is_truth:
         side.refuse((boxes > _NORMALISED_LIMIT).any(1), "the box is in pixels, but normalised ones are expected")
@@ -124,14 +126,26 @@ def read_per_class(folder: Path, files: list[Path]) -> Annotations:
     is_rotated = len(first) > 9 and all(map(is_number, first[-9:]))
     expected = f"an image, a confidence and {'eight' if is_rotated else 'four'} coordinates"
     stems, values = lines.named_numbers(9 if is_rotated else 5, expected)
-    image, image_names = numbered(stems)
+    position = {stem: index for index, stem in enumerate(_image_order(stems, lines.file))}
+    image = np.fromiter(map(position.__getitem__, stems), np.int64, len(stems))
     of_file, names = numbered([match[1] if (match := PER_CLASS_NAME.fullmatch(p.stem)) else p.stem for p in files])
     if len(names) < len(files):
         twice = [path.name for path, label in zip(files, of_file, strict=True) if (of_file == label).sum() > 1]
         refuse(folder, f"has several files for one class, such as {twice[0]}; keep one set of results in the folder")
     boxes = values[:, 1:] if is_rotated else to_xywh(values[:, 1:], "xyxy")
-    images = [ImageInfo(stem=stem) for stem in image_names.values()]
-    columns = {"scores": values[:, 0]}
-    return Annotations(
-        folder, images, image, of_file[lines.file], names, boxes, lines.locate, columns, spells_classes=True
-    )
+    images = [ImageInfo(stem=stem) for stem in position]
+    side = Annotations(folder, images, image, of_file[lines.file], names, boxes, lines.locate, {"scores": values[:, 0]})
+    side.spells_classes = side.orders_images = True
+    return side
+
+
+def _image_order(stems: list[str], file: np.ndarray) -> list[str]:
+    """An order of the images that agrees with every file's, if there is one: the devkits break ties by line."""
+    graph: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(stems, ()))
+    for (own_file, stem), (next_file, next_stem) in pairwise(dict.fromkeys(zip(file.tolist(), stems, strict=True))):
+        if own_file == next_file:
+            graph.add(next_stem, stem)
+    try:
+        return list(graph.static_order())
+    except CycleError:
+        return sorted(set(stems))
