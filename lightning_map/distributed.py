@@ -1,4 +1,4 @@
-"""Send every rank's records to every rank, as one byte tensor each: no pickling, and one gather however much is in it."""
+"""Send every rank's records to every rank, as one byte tensor each: no pickling, and one gather whatever its size."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -84,17 +84,16 @@ def _rebuild(template: Any, leaves: Iterator[Any]) -> Any:
 
 def _pack(header: dict[str, Any], leaves: list[Any], device: torch.device) -> Tensor:
     """The header's length, the header as JSON, then each tensor's bytes: for integers, only as many as they need."""
-    described, blocks = [], []
+    described: list[dict[str, Any]] = []
+    blocks: list[Tensor] = []
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             described.append({"value": leaf})
             continue
-        width = leaf.element_size()
-        if leaf.dtype in (torch.int32, torch.int64) and leaf.numel():
-            low, high = torch.stack(leaf.aminmax()).tolist()
-            width = -(-high.bit_length() // 8) if low >= 0 else width
-        described.append({"dtype": str(leaf.dtype).removeprefix("torch."), "shape": leaf.shape, "width": width})
-        blocks += _bytes(leaf.flatten().contiguous())[:width].unbind()
+        values, width, are_steps = _narrowed(leaf.flatten().contiguous())
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        described.append({"dtype": dtype, "shape": leaf.shape, "width": width, "are_steps": are_steps})
+        blocks += _bytes(values)[:width].unbind()
     text = json.dumps(header | {"leaves": described}).encode()
     head = torch.frombuffer(bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text), dtype=torch.uint8)
     return torch.cat([block.to(device) for block in (head, *blocks)])
@@ -113,8 +112,21 @@ def _unpack(data: Tensor, device: torch.device) -> tuple[dict[str, Any], Iterato
         for plane in _bytes(tensor.view(-1))[: leaf["width"]]:
             plane.copy_(data[start : start + tensor.numel()])
             start += tensor.numel()
+        if leaf["are_steps"]:
+            tensor.view(-1).cumsum_(0)
         leaves.append(tensor)
     return header, iter(leaves)
+
+
+def _narrowed(values: Tensor) -> tuple[Tensor, int, bool]:
+    """What to send for `[n]` values, how many bytes each needs, and whether it is the steps between ascending ones."""
+    if values.dtype in (torch.int32, torch.int64) and values.numel():
+        steps = values.diff(prepend=values.new_zeros(1))
+        low, high, low_step, high_step = torch.stack([*values.aminmax(), *steps.aminmax()]).tolist()
+        if low >= 0:
+            sent, largest = (steps, high_step) if low_step >= 0 else (values, high)
+            return sent, -(-largest.bit_length() // 8), low_step >= 0
+    return values, values.element_size(), False
 
 
 def _bytes(values: Tensor) -> Tensor:

@@ -130,7 +130,7 @@ def _on_all_ranks(
         if job.exchange is None:
             shards = [own_shard()]
         else:
-            signature = repr((purpose, settings.rules, settings.average, settings.extended_summary))
+            signature = repr((purpose, settings.rules, settings.sigmas, settings.average, settings.extended_summary))
             shards = job.exchange.share(own_shard, zlib.crc32(signature.encode()), job.device)
         findings = sum((Counter(shard.findings) for shard in shards), Counter[str]())
         order = order_images([shard.images for shard in shards], findings)

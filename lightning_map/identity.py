@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_map.geometry import Geometry
 from lightning_map.instances import Instances
-from lightning_map.segments import offsets, run_starts, sort, take, where
+from lightning_map.segments import offsets, put, run_starts, sort, take, where
 
 _ODD_MULTIPLIER = -0x61C8864680B583EB  # 2**64 over the golden ratio
 
@@ -53,12 +53,12 @@ class ImageOrder:
 
 
 def fingerprints(instances: Instances, geometry: Geometry) -> Tensor:
-    """`[images]`: a hash of each image's truths."""
+    """`[images]`: a 32-bit hash of each image's truths."""
     digest = instances.truths.label + 1
     for values in (*geometry.truth_extents.double().unbind(1), geometry.truth_areas):
         digest = (digest ^ (values + 0.0).view(torch.int64)) * _ODD_MULTIPLIER
         digest ^= digest >> 29
-    return digest.new_zeros(instances.image_count).index_add_(0, instances.truths.image, digest)
+    return digest.new_zeros(instances.image_count).index_add_(0, instances.truths.image, digest) & 0xFFFFFFFF
 
 
 def order_images(ranks: list[SeenImages], findings: Counter[str]) -> ImageOrder:
@@ -73,13 +73,17 @@ def order_images(ranks: list[SeenImages], findings: Counter[str]) -> ImageOrder:
     prints = torch.cat([rank.fingerprints for rank in ranks])
     ids = torch.cat([rank.ids for rank in ranks])
 
-    kept = _by_id(ranks, ids, prints, order) if ids.shape[0] == sum(counts) else None
-    if kept is not None:
-        ids = take(ids, kept)
-    else:
+    all_have_ids = ids.shape[0] == sum(counts)
+    kept = _by_id(ranks, ids, prints, order) if all_have_ids else None
+    if kept is None:
+        order = _by_replay(ranks, prints, order, findings)
+        # The ids may have repeated only because several loaders each padded their share.
+        kept = _by_id(ranks, ids, prints, order) if all_have_ids and order.shape[0] < sum(counts) else None
+    if kept is None:
         findings["ambiguous_ids"] += ids.shape[0] > 0
-        kept = _by_replay(ranks, prints, order, findings)
-        ids = torch.arange(kept.shape[0], device=device)
+        kept, ids = order, torch.arange(order.shape[0], device=device)
+    else:
+        ids = take(ids, kept)
     positions = torch.arange(kept.shape[0], dtype=torch.int32, device=device)
     slots = positions.new_full((sum(counts),), -1).scatter_(0, kept, positions)
     return ImageOrder(list(slots.split(counts)), ids, len(ranks) == 1 and torch.equal(slots, positions))
@@ -94,7 +98,7 @@ def _by_id(ranks: list[SeenImages], ids: Tensor, prints: Tensor, order: Tensor) 
         copy, original = take(by_id, repeat), take(by_id, repeat - 1)
         bounds = offsets(ids.new_tensor([rank.count for rank in ranks]))
         is_last = torch.isin(copy + 1, bounds)
-        repeats_in_rank = any(rank.ids.unique().shape[0] < rank.count for rank in ranks)
+        repeats_in_rank = any(_repeats(rank.ids).any() for rank in ranks)
         if repeats_in_rank or not (is_last & (take(prints, copy) == take(prints, original))).all():
             return None
     return take(by_id, where(first))
@@ -104,23 +108,33 @@ def _by_replay(ranks: list[SeenImages], prints: Tensor, order: Tensor, findings:
     """`order` without the padding whose original was evaluated too."""
     replays = [rank.replay for rank in ranks]
     samples = torch.cat([replay.samples for replay in replays])
-    if samples.unique().shape[0] == samples.shape[0]:
+    if not _repeats(samples).any():
         return order
     padding = torch.cat([replay.padding for replay in replays])
-    originals = samples[~padding]
-    suspect = padding & torch.isin(samples, originals)
+    suspect = _copies(samples, padding)
     lengths = [replay.samples.shape[0] for replay in replays]
     trusted = lengths == [rank.count for rank in ranks]
     if any(replay.is_guess for replay in replays):
         if len({tuple(replay.samples[:1].tolist()) for replay in replays}) == 1:
             return order  # the ranks do not share out one data set
-        trusted = trusted and len(set(lengths)) == 1 and originals.unique().shape[0] == originals.shape[0]
+        trusted = trusted and len(set(lengths)) == 1 and not _repeats(samples[~padding]).any()
     elif not suspect.any():
         return order
     if not trusted:
         findings["unknown_padding"] += 1
         return order
-    with_truths = samples * _ODD_MULTIPLIER + prints
-    is_copy = suspect & torch.isin(with_truths, with_truths[~padding])
+    is_copy = _copies(samples * _ODD_MULTIPLIER + prints, padding)
     findings["unknown_padding"] += bool((suspect & ~is_copy).any())
     return order[~take(is_copy, order)]
+
+
+def _copies(keys: Tensor, padding: Tensor) -> Tensor:
+    """Where `padding` repeats the key of a real image, or of earlier padding."""
+    real_first = sort(padding.int())[1]
+    return padding & put(_repeats(take(keys, real_first)), real_first)
+
+
+def _repeats(keys: Tensor) -> Tensor:
+    """Where a key has come before."""
+    sorted_keys, order = sort(keys)
+    return put(~run_starts(sorted_keys), order)

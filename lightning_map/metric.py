@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.utilities.prints import rank_zero_warn
 
@@ -58,8 +59,8 @@ class MeanAveragePrecision(BatchListMetric):
         extended_summary: Whether `compute` adds pycocotools' `ious`, `precision`, `recall` and `scores`.
         average: `"macro"` for the mean over classes, `"micro"` to disregard the labels.
         backend: Accepted for torchmetrics' sake; it has no effect.
-        protocol: `"coco"`, `"voc07"`, `"voc12"`, `"yolov5"`, `"ultralytics"`, `"lvis"` or `"dota"`. It sets the defaults
-            of the other arguments.
+        protocol: `"coco"`, `"voc07"`, `"voc12"`, `"yolov5"`, `"ultralytics"`, `"lvis"` or `"dota"`. It sets the
+            defaults of the other arguments.
         interpolation: `"101-point"`, `"11-point"`, `"all-point"`, `"trapezoid"`, `"yolov5"` or `"ultralytics"`.
         area_ranges: Names and `(low, high)` areas in place of small, medium and large.
         class_names: A sequence indexed by label, or a mapping from labels.
@@ -69,8 +70,8 @@ class MeanAveragePrecision(BatchListMetric):
 
     Example:
         >>> metric = MeanAveragePrecision()
-        >>> preds = [{"boxes": torch.tensor([[0, 0, 9, 10]]), "scores": torch.tensor([0.8]), "labels": torch.tensor([3])}]
-        >>> metric.update(preds, [{"boxes": torch.tensor([[0, 0, 10, 10]]), "labels": torch.tensor([3])}])
+        >>> pred = {"boxes": torch.tensor([[0, 0, 9, 10]]), "scores": torch.tensor([0.8]), "labels": torch.tensor([3])}
+        >>> metric.update([pred], [{"boxes": torch.tensor([[0, 0, 10, 10]]), "labels": torch.tensor([3])}])
         >>> metric.compute()["map"]
         tensor(0.9000)
     """
@@ -134,15 +135,21 @@ class MeanAveragePrecision(BatchListMetric):
     def forward(self, preds: Images, target: Images) -> dict[str, Any]:
         """`update`, and return what `compute` gives for this batch alone."""
         self._check_unsynced("forward")
-        exchange = self._exchange(self.dist_sync_on_step)
+        exchange, before = self._exchange(self.dist_sync_on_step), self._batch_count
         try:
             self.update(preds, target)
         except ValueError as error:
             if exchange is not None:
                 exchange.fail(error)
             raise
-        batch = {name: parts[-1:] for name, parts in self._state().items()}
-        self._forward_cache = summarise(_warned(evaluate(self._job(batch, exchange))), self.device)  # type: ignore[assignment]
+        batch = {name: parts[before:] for name, parts in self._state().items()}
+        try:
+            evaluation = _warned(evaluate(self._job(batch, exchange)))
+        except ValueError:
+            # Kept, a bad batch would make every later `compute` fail too.
+            self._set_columns({name: parts[:before] for name, parts in self._state().items()})
+            raise
+        self._forward_cache = summarise(evaluation, self.device)  # type: ignore[assignment]
         return self._forward_cache  # type: ignore[return-value]
 
     def compute(self) -> dict[str, Any]:
@@ -177,7 +184,8 @@ class MeanAveragePrecision(BatchListMetric):
         Args:
             module: The LightningModule.
             prefix: What the keys start with; by default `val_`, `test_` or `train_`.
-            dataloader_idx: The loader that fed this metric, if it was one of several.
+            dataloader_idx: The loader that fed this metric, if it was one of several. Without a `prefix`, the keys then
+                end with `_dataloader_idx_0` or the like.
             per_class: Whether to log each class's AP too.
             figures: Whether to log the plots, the table and TensorBoard's PR curves too.
             diagnose: Whether to log the error costs and the confusion matrix too.
@@ -226,6 +234,14 @@ class MeanAveragePrecision(BatchListMetric):
             if not self._is_synced:
                 raise TorchMetricsUserError("The Metric has already been un-synced.")
             self._is_synced, self._synced = False, None
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add the batches of another metric, or of its `metric_state`, after this one's."""
+        self._check_unsynced("merge_state")
+        box_format = getattr(incoming_state, "box_format", self.box_format)
+        if box_format != self.box_format:
+            raise ValueError(f"`merge_state` needs one `box_format`, got {self.box_format!r} and {box_format!r}")
+        super().merge_state(incoming_state)
 
     def reset(self) -> None:
         super().reset()

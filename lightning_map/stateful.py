@@ -47,6 +47,10 @@ class BatchListMetric(Metric):
     def __hash__(self) -> int:
         return id(self)
 
+    @property
+    def _batch_count(self) -> int:
+        return len(getattr(self, self._columns[0]))
+
     def _append(self, batch: Batch) -> None:
         lists, to_cpu = vars(self), self.compute_on_cpu
         for name, column in batch.items():
@@ -58,7 +62,7 @@ class BatchListMetric(Metric):
     def _set_columns(self, state: dict[str, list[Tensor]]) -> None:
         for name, parts in state.items():
             setattr(self, name, parts)
-        self._update_count = len(getattr(self, self._columns[0]))
+        self._update_count = self._batch_count
         self._computed = None
 
     def _exchange(
@@ -94,7 +98,7 @@ class BatchListMetric(Metric):
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Any = "") -> Module:
         # Follow a move to another device, but never a cast.
-        before = self.device
+        before, self._computed = self.device, None
         super()._apply(fn, exclude_state=self._columns)
         if self.device != before and not self.compute_on_cpu:
             for name in set(self._columns).difference(HOST_COLUMNS):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
-from lightning_map.segments import Table, argsort, descending, expand, offsets, owners, take, where
+from lightning_map.segments import Table, argsort, descending, expand, mark, offsets, owners, take, where
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,14 @@ class Records:
 
         joined = DetectionRecords.cat(detections)
         order = _in_image_order(joined.image, images)
-        all_truths = merge_rows(truths, slots, images)
-        return Records.ranked(classes, torch.cat(class_index), joined, MatchRecords.cat(matches), all_truths, order)
+        all_truths, index = merge_rows(truths, slots, images), torch.cat(class_index)
+        # A class that only a dropped image had goes with it.
+        seen = mark(torch.cat([take(index, order), all_truths.class_index]), classes.shape[0])
+        renumbered = seen.cumsum(0, dtype=torch.int32) - 1
+        all_truths = replace(all_truths, class_index=take(renumbered, all_truths.class_index))
+        return Records.ranked(
+            take(classes, where(seen)), take(renumbered, index), joined, MatchRecords.cat(matches), all_truths, order
+        )
 
     def repeated(self, times: Tensor) -> "Records":
         """As if image `i` had been seen `times[i]` times."""
