@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from lightning_map.results.diagnosis import Diagnosis
@@ -16,6 +17,7 @@ from lightning_map.trainer.padding import epoch_loaders
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
 # TensorBoard draws one chart for each curve, so only the classes with most truths get one.
 _MOST_PR_CURVES = 100
@@ -34,7 +36,8 @@ class EpochLog:
         stage = "test" if trainer.testing else "train" if trainer.training else "val"
         self.prefix = f"{stage}_" if prefix is None else prefix
         names_loader = prefix is None and dataloader_idx is not None and loaders > 1
-        self.suffix = f"/dataloader_idx_{dataloader_idx}" if names_loader else ""
+        # Lightning's table of results cuts "/dataloader_idx_" off, and would show the last loader's values for all.
+        self.suffix = f"_dataloader_idx_{dataloader_idx}" if names_loader else ""
         # The axis of Lightning's own scalars, which is not `global_step` with several optimisers.
         self.step = trainer.fit_loop.epoch_loop._batches_that_stepped - trainer.training
         self.loggers = trainer.loggers if trainer.is_global_zero else []
@@ -96,12 +99,7 @@ class EpochLog:
         with_images = [logger for logger in self.loggers if hasattr(logger, "log_image") or _takes_images(logger)]
         if not with_images and not self._boards():
             return
-        import numpy as np
-        from PIL import Image
-
-        png = io.BytesIO()
-        draw().savefig(png, format="png", dpi=110)
-        image, key = Image.open(png).convert("RGB"), self._key(name)
+        image, key = _rendered(draw), self._key(name)
         for board in self._boards():
             board.add_image(key, np.asarray(image), self.step, dataformats="HWC")
         for logger in with_images:
@@ -121,6 +119,14 @@ class EpochLog:
         for tag, (tp, fp, tn, fn) in {key: counts.sum(1), **rows}.items():
             precision, recall = (tp / (tp + fp)).nan_to_num(0), (tp / (tp + fn)).nan_to_num(0)
             board.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, self.step, _PR_THRESHOLDS)
+
+
+def _rendered(draw: Callable[[], "Figure"]) -> "Image":
+    import PIL.Image
+
+    png = io.BytesIO()
+    draw().savefig(png, format="png", dpi=110)
+    return PIL.Image.open(png).convert("RGB")
 
 
 def _is_tensorboard(logger: Any) -> bool:

@@ -1,11 +1,14 @@
 """Replay a trainer's samplers, to find the images that only even out the ranks."""
 
 import math
-from collections.abc import Iterable, Mapping, Sized
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -18,7 +21,8 @@ def epoch_loaders(trainer: Any) -> list[tuple[Any, float]]:
     if trainer.testing:
         loaders, batches = trainer.test_dataloaders, trainer.num_test_batches
     elif trainer.training:
-        loaders, batches = trainer.train_dataloader, [trainer.num_training_batches]
+        # `max_steps` can end an epoch early.
+        loaders, batches = trainer.train_dataloader, [trainer.fit_loop.epoch_loop.batch_progress.current.ready]
     else:
         loaders, batches = trainer.val_dataloaders, trainer.num_val_batches
     flat = _flatten(loaders)
@@ -39,10 +43,10 @@ def replay_samplers(trainer: Any, dataloader_idx: int | None) -> Replay | None:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or math.isinf(batches):
             continue
         sampler = _distributed_sampler(loader)
-        # A random sampler must draw the same both times, and leave the training run's generator as it was.
-        with torch.random.fork_rng(devices=[]):
+        # A random sampler must draw the same both times, and leave the training run as it would have been.
+        with _generators_restored(loader):
             dealt = _dealt(loader, int(batches))
-        with torch.random.fork_rng(devices=[]):
+        with _generators_restored(loader):
             extra = dealt[-1:] if sampler is None else _padding_of(sampler, dealt)
         if not all(isinstance(index, Integral) for index in dealt):
             continue
@@ -61,6 +65,23 @@ def _flatten(loaders: Any) -> list[Any]:
             leaf for item in (loaders.values() if isinstance(loaders, Mapping) else loaders) for leaf in _flatten(item)
         ]
     return [loaders]
+
+
+@contextmanager
+def _generators_restored(loader: DataLoader[Any]) -> Iterator[None]:
+    samplers = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+    samplers += [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]  # Lightning's
+    own = [getattr(sampler, "generator", None) for sampler in samplers]
+    generators = [torch.default_generator, *(item for item in own if isinstance(item, torch.Generator))]
+    states = [generator.get_state() for generator in generators]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def _dealt(loader: DataLoader[Any], batches: int) -> list[Any]:
