@@ -20,11 +20,14 @@ class Options:
     runs: int
     seed: int
     workloads: list[str]
+    with_pycocotools: bool
 
 
-def race(contestants: dict[str, Callable[[], Any]], runs: int, agree: bool = False) -> dict[str, float]:
+def race(
+    contestants: dict[str, Callable[[], Any]], runs: int, agree: bool = False, warm_up: bool = True
+) -> dict[str, float]:
     """Median seconds of alternating runs, after one to warm up. With `agree`, all must return the same figures."""
-    results = {name: run() for name, run in contestants.items()}
+    results = {name: run() for name, run in contestants.items() if warm_up}
     if agree:
         ours = np.array(next(iter(results.values())))
         for name, figures in results.items():

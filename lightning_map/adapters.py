@@ -13,25 +13,27 @@ __all__ = ["from_detr", "from_yolo"]
 _Batch = tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]
 
 
-def from_detr(outputs: Any, targets: Sequence[Mapping[str, Any]], *, sigmoid: bool = False, top_k: int = 100) -> _Batch:
+def from_detr(
+    outputs: Any,
+    targets: Sequence[Mapping[str, Any]],
+    *,
+    pixel_mask: Tensor | None = None,
+    sigmoid: bool = False,
+    top_k: int = 100,
+) -> _Batch:
     """Convert a Hugging Face DETR model's raw outputs, and its image processor's `labels`.
 
     Every query is kept, however low its score, and boxes and areas are scaled back to the original image.
 
-    The processor's `labels` are meant for training, and differ from COCO's truths in two ways:
-
-    - They lack the crowd regions, and boxes are clipped. On 50 images of val2017, facebook/detr-resnet-50 scores 0.463
-      against them, and 0.466 against the annotation file.
-    - When the processor pads a batch, it normalises the boxes to the padded size, whereas that model predicts relative
-      to the unpadded image: the same detections score 0.16 against labels padded in batches of four. The labels do not
-      record the padding, so it cannot be undone here. Have the processor make each image's labels by itself.
-
-    For the official figure, build the labels from the annotations, as `examples/validate_detr.py` does.
+    The processor's `labels` are meant for training: they lack the crowd regions, and their boxes are clipped. For the
+    official figure, build the labels from the annotations, as `examples/validate_detr.py` does.
 
     Args:
         outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
         targets: For each image, `class_labels`, normalised `boxes` and `orig_size`; and if there are any, `image_id`,
             `iscrowd` and `area`. Areas are in pixels of the resized image's `size`, or without one, of the original.
+        pixel_mask: The processor's `[B, H, W]`, if it padded the batch. It then normalises the labels to the padded
+            size, whereas pretrained models predict relative to the image alone; the mask undoes that.
         sigmoid: For the models without a no-object class, such as Deformable DETR and RT-DETR, whose detections are
             the `top_k` best pairs of a query and a class.
         top_k: See `sigmoid`.
@@ -54,13 +56,20 @@ def from_detr(outputs: Any, targets: Sequence[Mapping[str, Any]], *, sigmoid: bo
             if key not in image:
                 raise ValueError(f"Image {index} of the batch: targets[{index}][{key!r}] is missing")
         size = torch.as_tensor(image["orig_size"], device=boxes.device)
+        padded = size if pixel_mask is None else size * _padding_factor(pixel_mask[index]).to(size.device)
         preds.append({"boxes": _in_pixels(boxes[index], size), "scores": scores[index], "labels": labels[index]})
-        truth = {"boxes": _in_pixels(image["boxes"], size), "labels": image["class_labels"]}
+        truth = {"boxes": _in_pixels(image["boxes"], padded), "labels": image["class_labels"]}
         truth |= {key: image[key] for key in ("image_id", "iscrowd", "area") if key in image}
         if "area" in image and "size" in image:
             resized = torch.as_tensor(image["size"], device=boxes.device)
-            truth["area"] = image["area"] * (size.prod() / resized.prod()).to(image["area"].device)
+            truth["area"] = image["area"] * (padded.prod() / resized.prod()).to(image["area"].device)
         target.append(truth)
+    if pixel_mask is None and _look_padded(targets):
+        warnings.warn(
+            "These labels seem normalised to a padded batch. Unless the model was trained to predict so too, its boxes "
+            "will miss them: pass the batch's `pixel_mask`.",
+            stacklevel=2,
+        )
     return preds, target
 
 
@@ -143,3 +152,18 @@ def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:
     boxes = boxes.reshape(-1, 4).to(torch.promote_types(boxes.dtype, torch.float32))
     corners: Tensor = box_convert(boxes, "cxcywh", "xyxy")
     return corners * size.flip(0).repeat(2).to(boxes.device)
+
+
+def _padding_factor(pixel_mask: Tensor) -> Tensor:
+    """`[2]`: the padded height and width over the image's own."""
+    own = torch.stack([pixel_mask[:, 0].sum(), pixel_mask[0].sum()])
+    return own.new_tensor(pixel_mask.shape) / own
+
+
+def _look_padded(targets: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether images of different shapes share one `size`, and it is not the 640 x 640 that RT-DETR stretches to."""
+    if len(targets) < 2 or not all("size" in image for image in targets):
+        return False
+    sizes = [torch.as_tensor(image[key]).tolist() for image in targets for key in ("size", "orig_size")]
+    shapes = [height / width for height, width in sizes[1::2]]
+    return sizes[0] != [640, 640] and all(size == sizes[0] for size in sizes[::2]) and max(shapes) > 1.02 * min(shapes)

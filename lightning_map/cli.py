@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="lightning-map",
         usage="%(prog)s TRUTH PREDICTIONS [options]",
         description="Mean average precision of saved predictions. Formats are told from the paths.",
-        epilog=f"Exit status: 0 on success, {BELOW_MINIMUM} if the mAP is under --fail-under, {BAD_INPUT} on bad input.",
+        epilog=f"Exit status: 0 on success, {BELOW_MINIMUM} for an mAP under --fail-under, {BAD_INPUT} on bad input.",
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument

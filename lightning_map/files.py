@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lightning_map.evaluation import Job, evaluate, examine
+from lightning_map.formats.images import has_integer_ids
 from lightning_map.formats.loading import load
 from lightning_map.formats.sources import AnyPath, FileOptions
 from lightning_map.inputs import as_state
@@ -61,7 +62,8 @@ class SavedRun:
     def diagnosis(self, confidence: float, iou: float) -> Diagnosis:
         examination = examine(self._job(0), None, confidence, iou)
         _warn(examination.warnings)
-        return Diagnosis(examination)
+        images = self.loaded.images
+        return Diagnosis(examination, None if has_integer_ids(images) else [image.name for image in images])
 
     def _job(self, index: int) -> Job:
         return Job(as_state(self.loaded.batches[index]), self.loaded.settings, self.device)

@@ -23,7 +23,7 @@ _MESSAGES = {
         "Decode boxes in float32."
     ),
     "normalised_preds": f"The predicted boxes look normalised to [0, 1] and the targets like pixels, {_SCALE_ADVICE}.",
-    "normalised_target": f"The target boxes look normalised to [0, 1] and the predictions like pixels, {_SCALE_ADVICE}.",
+    "normalised_target": f"The target boxes look normalised to [0, 1] and the detections like pixels, {_SCALE_ADVICE}.",
     "unlisted": (
         "{count:,} image(s) have no 'neg_category_ids' in their target, so every class counts as checked in them. "
         "The official LVIS figures need that list and 'not_exhaustive_category_ids'."

@@ -59,7 +59,9 @@ class Settings:
         for flag in ("class_metrics", "extended_summary"):
             if not isinstance(getattr(self, flag), bool):
                 raise ValueError(f"`{flag}` must be True or False, got {getattr(self, flag)!r}")
-        iou_types = self.iou_type if isinstance(self.iou_type, (tuple, list)) and self.iou_type else [self.iou_type]
+        iou_types: Sequence[Any] = (
+            self.iou_type if isinstance(self.iou_type, (tuple, list)) and self.iou_type else [self.iou_type]
+        )
         for iou_type in iou_types:
             check_choice("iou_type", iou_type, IOU_TYPES)
         if self.rotated and "keypoints" in iou_types:

@@ -201,3 +201,15 @@ def test_yolo_refuses_wrong_input(change, message):
     detections, targets = yolo_batch()
     with pytest.raises(ValueError, match=message):
         from_yolo(**{"detections": detections, "targets": targets, "image_size": 640} | change)
+
+
+def test_detr_labels_of_a_padded_batch(transformers):
+    box = {"bbox": [20, 30, 100, 60], "category_id": 1, "area": 5000, "iscrowd": 0}
+    images = [Image.new("RGB", size[::-1]) for size in ORIGINAL_SIZES]
+    annotations = [{"image_id": index, "annotations": [box]} for index in range(len(images))]
+    batch = transformers.DetrImageProcessor()(images=images, annotations=annotations, return_tensors="pt")
+    with pytest.warns(UserWarning, match="pixel_mask"):
+        from_detr(detr_outputs(), batch["labels"])
+    for truth in from_detr(detr_outputs(), batch["labels"], pixel_mask=batch["pixel_mask"])[1]:
+        assert truth["boxes"][0].tolist() == pytest.approx([20, 30, 120, 90], abs=1e-3)
+        assert float(truth["area"]) == pytest.approx(5000)

@@ -53,7 +53,7 @@ def test_reference_edge_cases(data, device):
             [{k: tensor(k, v) for k, v in item.items()} for item in case[side]] for side in ("preds", "target")
         )
         if "expect_error" in case:
-            with pytest.raises(ValueError, match="must|length"):
+            with pytest.raises(ValueError, match=r"must|length"):
                 filled(preds, target, device, **case["kwargs"])
             continue
         result = computed(preds, target, device, **case["kwargs"])

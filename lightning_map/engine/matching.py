@@ -76,11 +76,12 @@ def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: 
     contested = mark(take(edges.truth, where(rival & ~is_reusable)), ignored.shape[0])
     edge = _by_preference(edges, where(rival | take(contested, edges.truth)), lanes.protocol.tie)
     if edge.numel():
-        truth = take(edges.truth, edge)
-        fixed = [values - values.min() for values in (truth, take(group, truth))]
+        row, truth = take(edges.row, edge), take(edges.truth, edge)
+        group, last_resort = take(group, truth), lanes.of_areas(take(ignored, truth))
+        truth, group = truth - truth.min(), group - group.min()
         exclusive = take(is_reusable, edge).long() - 1  # all lanes, or none
-        for word, last_resort in zip(matched.unbind(1), lanes.of_areas(take(ignored, truth)).unbind(1), strict=True):
-            _settle(_Offers(edge, take(edges.row, edge), *fixed, take(word, edge), last_resort, exclusive), word)
+        for word, ignored_word in zip(matched.unbind(1), last_resort.unbind(1), strict=True):
+            _settle(_Offers(edge, row, truth, group, take(word, edge), ignored_word, exclusive), word)
     return edges, matched
 
 

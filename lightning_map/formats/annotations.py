@@ -59,7 +59,7 @@ class Annotations:
     #: Where the image files may be, for their sizes.
     image_files: list[Path] = field(default_factory=list)
 
-    def refuse(self, bad: np.ndarray, problem: str) -> None:
+    def refuse(self, bad: np.ndarray | np.bool_, problem: str) -> None:
         """Raise for the first object where `bad` holds, if there is one."""
         if bad.any():
             refuse(self.locate(int(bad.argmax())), problem)

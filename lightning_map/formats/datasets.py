@@ -44,7 +44,8 @@ def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
     entries = [entries] if isinstance(entries, str) else entries
     if not (entries and isinstance(entries, list) and all(entry and isinstance(entry, str) for entry in entries)):
         refuse(path, f"has no {split!r} split; its keys are {list(config)}")
-    labels, images = [], []
+    labels: list[Path] = []
+    images: list[Path] = []
     for entry in entries:
         entry = entry.replace("\\", "/")
         # `path` is often another machine's, and exports write "../valid/images" for a folder beside the file.

@@ -60,8 +60,8 @@ def scale_to_pixels(
     normalised = [side for side in filled if side.normalised]
     if not normalised:
         return True
-    needed = np.unique(np.concatenate([side.image for side in normalised]))
-    needed = [images[index] for index in needed[needed >= 0] if images[index].size is None]
+    used = np.unique(np.concatenate([side.image for side in normalised]))
+    needed = [images[index] for index in used[used >= 0] if images[index].size is None]
     files = truths.image_files
     if options.images is not None:
         files = files_in(Path(options.images), datasets.IMAGE_SUFFIXES, recursive=True)

@@ -18,11 +18,12 @@ class Lines:
         self.files = files
         self.is_record = is_record
         self.texts: list[str] = []
-        ends = []
+        counts = []
         for path in with_progress(files, f"Reading {files[0].parent.name}" if files else ""):
-            self.texts += filter(is_record, read_text(path).splitlines())
-            ends.append(len(self.texts))
-        self.file = np.repeat(np.arange(len(files)), np.diff(np.array(ends, dtype=np.int64), prepend=0))
+            records = list(filter(is_record, read_text(path).splitlines()))
+            self.texts += records
+            counts.append(len(records))
+        self.file = np.repeat(np.arange(len(files)), counts)
 
     def locate(self, index: int) -> str:
         path, skip = self.files[self.file[index]], index - int(np.searchsorted(self.file, self.file[index]))

@@ -102,17 +102,18 @@ def _batch(
     chosen: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Batch:
     """The state of all objects in the evaluated images, or of the `chosen` predictions and truths."""
-    batch, counts, sizes = read_batch([], [], settings), [], [image.size for image in images]
-    for prefix, objects, rows in zip(("target", "pred"), (truths, side), (chosen or (None, None))[::-1], strict=True):
-        rows = np.flatnonzero(objects.image >= 0) if rows is None else rows
+    batch, sizes = read_batch([], [], settings), [image.size for image in images]
+    found, true = chosen or (np.flatnonzero(side.image >= 0), np.flatnonzero(truths.image >= 0))
+    counts = {}
+    for prefix, objects, rows in (("target", truths, true), ("pred", side, found)):
         rows = rows[np.argsort(objects.image[rows], kind="stable")]
-        counts.insert(0, np.bincount(objects.image[rows], minlength=len(images)))
+        counts[prefix] = np.bincount(objects.image[rows], minlength=len(images))
         for name, values in {"labels": objects.label, "boxes": objects.boxes, **objects.columns}.items():
             batch[f"{prefix}_{name}"] = torch.from_numpy(values.take(rows, axis=0))
         if "segm" in settings.rules:
             masks = encode_masks(objects, rows, objects.image[rows], sizes)
             batch |= {f"{prefix}_mask_changes": masks.changes, f"{prefix}_mask_counts": masks.counts}
-    batch["counts"] = torch.from_numpy(np.stack(counts, 1)).view(-1)
+    batch["counts"] = torch.from_numpy(np.stack([counts["pred"], counts["target"]], 1)).view(-1)
     if has_integer_ids(images):
         batch["image_id"] = on_host([image.id for image in images])
     if "segm" in settings.rules:

@@ -21,10 +21,11 @@ def read_per_image(
 ) -> Annotations:
     """`kind` is `"yolo"`, `"text"`, or `None` to tell them apart by their values."""
     lines, columns = Lines(files), {}
+    names: dict[int, str] = {}
     width = 4 if is_truth else 5
     table = lines.all_numbers(1 + width)
     if table is not None:
-        label, names, values = _class_numbers(lines, table[:, 0]), {}, table[:, 1:]
+        label, values = _class_numbers(lines, table[:, 0]), table[:, 1:]
     else:
         if is_truth:
             columns["difficult"] = np.array([_DIFFICULT.search(text) is not None for text in lines.texts])

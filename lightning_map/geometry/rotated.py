@@ -106,11 +106,12 @@ def _signed_shared_area(first: Tensor, second: Tensor) -> Tensor:
     crossing = (start * end).clamp_(max=0)
     both = start.abs_().add_(end.abs_())
     twice_mean_distance = both.add(crossing.div_(both).nan_to_num_(0.0), alpha=2)
-    return twice_mean_distance.mul_(right.sub_(left).clamp_(min=0)).mul_(sign1).mul_(sign2).sum((0, 1)) / -4
+    twice_areas: Tensor = twice_mean_distance.mul_(right.sub_(left).clamp_(min=0))
+    return twice_areas.mul_(sign1).mul_(sign2).sum((0, 1)) / -4
 
 
 def _edges(polygons: Tensor) -> tuple[Tensor, ...]:
-    """`[4, n]` each: an edge's first `x` and `y`, its slope, its least and greatest `x`, and its direction along `x`."""
+    """`[4, n]` each: an edge's first `x` and `y`, its slope, its least and greatest `x`, and its sign along `x`."""
     (x, y), (next_x, next_y) = polygons, polygons.roll(-1, 1)
     slope = ((next_y - y) / (next_x - x)).nan_to_num_(0.0, 0.0, 0.0)
     return x, y, slope, x.minimum(next_x), x.maximum(next_x), (next_x - x).sign_()
@@ -126,7 +127,8 @@ def _probiou(first: Tensor, second: Tensor) -> Tensor:
     apart = (xx * dy**2 + yy * dx**2 - 2 * xy * dx * dy) / (4 * (joint + YOLO_EPSILON))
     unlike = (joint / (4 * (own1 * own2).sqrt() + YOLO_EPSILON) + YOLO_EPSILON).log() / 2
     bhattacharyya = (apart + unlike).clamp_(YOLO_EPSILON, 100)
-    return (1 - (1 - (-bhattacharyya).exp() + YOLO_EPSILON).sqrt()).clamp_(min=0).nan_to_num_(0.0)
+    hellinger: Tensor = (1 - (-bhattacharyya).exp() + YOLO_EPSILON).sqrt()
+    return hellinger.neg_().add_(1).clamp_(min=0).nan_to_num_(0.0)
 
 
 def _gaussian(polygons: Tensor) -> tuple[Tensor, Tensor]:

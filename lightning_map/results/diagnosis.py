@@ -33,7 +33,8 @@ _MEANINGS = {
 class Diagnosis(Tabulated):
     """Error types and their cost, the confusion matrix, and the worst images."""
 
-    def __init__(self, examination: Examination) -> None:
+    def __init__(self, examination: Examination, image_names: list[str] | None = None) -> None:
+        self._image_names = image_names
         verdicts, truths, settings = examination.verdicts, examination.truths, examination.settings
         rules = settings.rules[examination.iou_type]
         self._rules = rules.at_threshold(rules.main_threshold)
@@ -78,10 +79,12 @@ class Diagnosis(Tabulated):
             for (row, column), times in zip(self._cells[top].tolist(), self._cell_counts[top].tolist(), strict=True)
         ]
 
-    def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, int]]:
+    def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
         """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and misses; `None` gives all."""
         order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
         rows = torch.cat([self.image_ids[:, None], self.image_counts], 1)[order].tolist()
+        if self._image_names is not None:
+            rows = [[self._image_names[position], *counts] for position, *counts in rows]
         return [dict(zip(("image_id", "tp", "fp", "fn"), row, strict=True)) for row in rows]
 
     def to_dict(self) -> dict[str, Any]:

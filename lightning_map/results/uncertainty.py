@@ -29,6 +29,9 @@ class Interval:
         low, median, high = resampled.nanquantile(resampled.new_tensor([tail, 0.5, 1 - tail])).tolist()
         return cls(value, value + low - median, value + high - median, level)
 
+    def to_dict(self) -> dict[str, Any]:
+        return dict(strict_json(vars(self)))
+
     def __str__(self) -> str:
         return f"{number(self.value)} ({100 * self.level:g}% interval {number(self.low)} to {number(self.high)})"
 

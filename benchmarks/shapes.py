@@ -1,0 +1,114 @@
+"""Masks, keypoints and rotated boxes, grown from the box workloads."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torchmetrics.detection import MeanAveragePrecision as TorchmetricsMAP
+from torchvision.ops import box_convert
+
+from benchmarks import peers
+from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary
+from benchmarks.workloads import WORKLOADS, Images, Workload, generate
+
+MASK_SIZE = (427, 640)
+MASK_IMAGES = 48
+
+
+def masks(options: Options) -> None:
+    preds, target = generate(replace(WORKLOADS["coco"], images=MASK_IMAGES), options.seed)
+    preds, target = (moved([_with_ellipse(image) for image in side], options.device) for side in (preds, target))
+    contestants = {"ours": partial(summary, preds, target, 4, iou_type="segm")}
+    contestants |= {name: partial(_peer_masks, library, preds, target) for name, library in peers.LIBRARIES.items()}
+    times = race(contestants, options.runs, agree=True)
+    slow = race({"torchmetrics": partial(_torchmetrics_masks, preds, target)}, 1)["torchmetrics"]
+    state = fed(preds, target, iou_type="segm").metric_state
+    size = sum(part.nbytes for parts in state.values() if isinstance(parts, list) for part in parts)
+    title = f"{MASK_IMAGES} images of 100 dense masks of {MASK_SIZE[0]} x {MASK_SIZE[1]} (ms)"
+    header(title, "Ours", *peers.LIBRARIES, "Speed-up", "torchmetrics", "Speed-up", "State for 5,000 images")
+    row(
+        *against(times, peers.LIBRARIES),
+        ms(slow),
+        f"{slow / times['ours']:.1f}x",
+        f"{size * 5000 / MASK_IMAGES / 1e6:.0f} MB",
+    )
+
+
+def _with_ellipse(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    x, y, width, height = box_convert(image["boxes"], "xyxy", "cxcywh").T[..., None, None]
+    rows, columns = torch.arange(MASK_SIZE[0])[:, None], torch.arange(MASK_SIZE[1])
+    return image | {"masks": ((columns - x) / width) ** 2 <= 0.25 - ((rows - y) / height) ** 2}
+
+
+def _peer_masks(library: Any, preds: Images, target: Images) -> list[float]:
+    def fields(images: Images) -> dict[str, list[Any]]:
+        # Transposed, the masks are in the column order that the encoders want, and no IoU changes.
+        dense = [image["masks"].cpu().numpy().view(np.uint8).T for image in images if len(image["masks"])]
+        runs = [run for stack in dense for run in library.mask.encode(stack)]
+        return {"segmentation": runs, "area": np.asarray(library.mask.area(runs), dtype=float).tolist()}
+
+    truth = peers.silent(library.COCO, peers.dataset(target, MASK_SIZE[::-1], **fields(target)))
+    return list(peers.evaluated(library, truth, peers.records(preds, **fields(preds)), "segm").stats)
+
+
+def _torchmetrics_masks(preds: Images, target: Images) -> None:
+    metric = TorchmetricsMAP(iou_type="segm")
+    metric.update(preds, target)
+    metric.compute()
+
+
+def keypoints(options: Options) -> None:
+    generator = torch.Generator().manual_seed(options.seed)
+    pose = torch.rand(17, 2, generator=generator)
+
+    def with_keypoints(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        near, far = image["boxes"][:, None].chunk(2, 2)
+        points = near + (far - near) * (pose + 0.01 * torch.randn(len(near), 17, 2, generator=generator))
+        return image | {"keypoints": torch.cat([points, torch.randint(3, (len(near), 17, 1), generator=generator)], 2)}
+
+    sides = generate(Workload(5_000, 1, 2.5, 20), options.seed)
+    preds, target = (moved(list(map(with_keypoints, side)), options.device) for side in sides)
+
+    def ours() -> list[float]:
+        return summary(preds, target, iou_type="keypoints")
+
+    def theirs(library: Any) -> list[float]:
+        true, found = (peers.column(side, "keypoints") for side in (target, preds))
+        labelled = {"keypoints": true.reshape(-1, 51).tolist(), "num_keypoints": (true[..., 2] > 0).sum(1).tolist()}
+        truth = peers.silent(library.COCO, peers.dataset(target, **peers.box_fields(target), **labelled))
+        results = peers.records(preds, bbox=peers.xywh(preds).tolist(), keypoints=found.reshape(-1, 51).tolist())
+        return np.array(peers.evaluated(library, truth, results, "keypoints").stats)[[0, 1, 2, 3, 4, 5, 8, 9]].tolist()
+
+    contestants = {"ours": ours} | {name: partial(theirs, library) for name, library in peers.LIBRARIES.items()}
+    header("Keypoints: 5,000 images of 20 detections (ms)", "Ours", *peers.LIBRARIES, "Speed-up")
+    row(*against(race(contestants, options.runs, agree=True), peers.LIBRARIES))
+
+
+def rotated(options: Options) -> None:
+    def turned(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        boxes = box_convert(image["boxes"], "xyxy", "cxcywh")
+        # The angle drifts across the image, so that neighbours, and a detection and its truth, nearly share it.
+        return image | {"boxes": torch.cat([boxes, boxes[:, :2].sum(1, keepdim=True) / 3], 1)}
+
+    def fields(images: Images) -> dict[str, list[Any]]:
+        boxes = peers.column(images, "boxes").astype(np.float64)
+        boxes[:, 4] = -np.radians(boxes[:, 4])
+        return {"obb": boxes.tolist(), "area": (boxes[:, 2] * boxes[:, 3]).tolist()}
+
+    def theirs(preds: Images, target: Images) -> list[float]:
+        truth = peers.hotcoco.COCO(peers.dataset(target, **fields(target)))
+        return list(peers.evaluated(peers.hotcoco, truth, peers.records(preds, **fields(preds)), "obb").stats)
+
+    header("Rotated boxes (ms)", "Workload", "Ours", "hotcoco", "Speed-up")
+    for name, workload in {
+        "coco": WORKLOADS["coco"],
+        "dense, 200 images": replace(WORKLOADS["dense"], images=200),
+    }.items():
+        preds, target = (moved(list(map(turned, side)), options.device) for side in generate(workload, options.seed))
+        contestants = {
+            "ours": partial(summary, preds, target, box_format="cxcywhr"),
+            "hotcoco": partial(theirs, preds, target),
+        }
+        row(name, *against(race(contestants, options.runs, agree=True), ["hotcoco"]))
