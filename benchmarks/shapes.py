@@ -21,19 +21,18 @@ def masks(options: Options) -> None:
     preds, target = generate(replace(WORKLOADS["coco"], images=MASK_IMAGES), options.seed)
     preds, target = (moved([_with_ellipse(image) for image in side], options.device) for side in (preds, target))
     contestants = {"ours": partial(summary, preds, target, 4, iou_type="segm")}
-    contestants |= {name: partial(_peer_masks, library, preds, target) for name, library in peers.LIBRARIES.items()}
+    for transposed in (False, True):
+        for name, library in peers.LIBRARIES.items():
+            contestants[name + ", transposed" * transposed] = partial(_peer_masks, library, preds, target, transposed)
     times = race(contestants, options.runs, agree=True)
-    slow = race({"torchmetrics": partial(_torchmetrics_masks, preds, target)}, 1)["torchmetrics"]
+    times |= race({"torchmetrics": partial(_torchmetrics_masks, preds, target)}, 1)
     state = fed(preds, target, iou_type="segm").metric_state
     size = sum(part.nbytes for parts in state.values() if isinstance(parts, list) for part in parts)
-    title = f"{MASK_IMAGES} images of 100 dense masks of {MASK_SIZE[0]} x {MASK_SIZE[1]} (ms)"
-    header(title, "Ours", *peers.LIBRARIES, "Speed-up", "torchmetrics", "Speed-up", "State for 5,000 images")
-    row(
-        *against(times, peers.LIBRARIES),
-        ms(slow),
-        f"{slow / times['ours']:.1f}x",
-        f"{size * 5000 / MASK_IMAGES / 1e6:.0f} MB",
-    )
+    title = f"{MASK_IMAGES} images of 100 dense masks of {MASK_SIZE[0]} x {MASK_SIZE[1]}"
+    header(title, "Evaluator", "ms", "Against ours")
+    for name, seconds in times.items():
+        row(name, ms(seconds), f"{seconds / times['ours']:.1f}")
+    print(f"\nState for 5,000 such images: {size * 5000 / MASK_IMAGES / 1e6:.0f} MB")
 
 
 def _with_ellipse(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -42,14 +41,16 @@ def _with_ellipse(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return image | {"masks": ((columns - x) / width) ** 2 <= 0.25 - ((rows - y) / height) ** 2}
 
 
-def _peer_masks(library: Any, preds: Images, target: Images) -> list[float]:
+def _peer_masks(library: Any, preds: Images, target: Images, transposed: bool) -> list[float]:
+    """The encoders read down the columns. Evaluating the transposed images spares them that, and changes no IoU."""
+
     def fields(images: Images) -> dict[str, list[Any]]:
-        # Transposed, the masks are in the column order that the encoders want, and no IoU changes.
-        dense = [image["masks"].cpu().numpy().view(np.uint8).T for image in images if len(image["masks"])]
+        stacks = (image["masks"].cpu().numpy().view(np.uint8) for image in images if len(image["masks"]))
+        dense = (stack.T if transposed else stack.transpose(1, 2, 0) for stack in stacks)
         runs = [run for stack in dense for run in library.mask.encode(stack)]
         return {"segmentation": runs, "area": np.asarray(library.mask.area(runs), dtype=float).tolist()}
 
-    truth = peers.silent(library.COCO, peers.dataset(target, MASK_SIZE[::-1], **fields(target)))
+    truth = peers.silent(library.COCO, peers.dataset(target, MASK_SIZE[:: -1 if transposed else 1], **fields(target)))
     return list(peers.evaluated(library, truth, peers.records(preds, **fields(preds)), "segm").stats)
 
 

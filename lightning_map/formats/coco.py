@@ -2,8 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Collection
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
@@ -58,23 +59,28 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
     def locate(index: int) -> str:
         return _locate(path, read_bytes(path).removeprefix(codecs.BOM_UTF8), index)
 
-    ids = list(map(attrgetter("image_id"), records))
-    images = [ImageInfo(image_id) for image_id in dict.fromkeys(ids)] if is_list else list(map(_info, content.images))
-    position = {image.id: index for index, image in enumerate(images)}
+    # Numbers the images as they first appear, after any that the file lists.
+    images = [] if is_list else list(map(_info, content.images))
+    position: defaultdict[int | str | None, int] = defaultdict(count(len(images)).__next__)
+    position.update({image.id: index for index, image in enumerate(images)})
     if len(position) < len(images):
         repeated = next(image.id for index, image in enumerate(images) if position[image.id] != index)
         refuse(path, f"lists the image id {repeated!r} more than once")
-    for unknown in set(ids).difference(position):
-        refuse(locate(ids.index(unknown)), f"image_id {unknown!r} is not among the file's 'images'")
+    image = np.fromiter(map(position.__getitem__, map(attrgetter("image_id"), records)), np.int64, len(records))
+    if is_list:
+        images = list(map(ImageInfo, position))
+    elif len(position) > len(images):
+        index = int((image >= len(images)).argmax())
+        refuse(locate(index), f"image_id {records[index].image_id!r} is not among the file's 'images'")
 
     categories = [] if is_list else content.categories
-    boxes = list(map(attrgetter("bbox"), records))
+    boxes: Iterable[Sequence[float]] = map(attrgetter("bbox"), records)
     if "bbox" not in iou_types:
         boxes = [box if box and len(box) == 4 else _NO_BOX for box in boxes]
     annotations = Annotations(
         path,
         images,
-        np.fromiter(map(position.__getitem__, ids), np.int64, len(ids)),
+        image,
         column("category_id", np.int64),
         {category.id: str(category.id if category.name is None else category.name) for category in categories},
         np.fromiter(chain.from_iterable(boxes), np.float64, 4 * len(records)).reshape(-1, 4),

@@ -47,7 +47,8 @@ def read_per_image(
     if not normalised and (is_truth or inverted.sum() > 0.2 * len(boxes)):  # a few inverted predictions are normal
         side.refuse(inverted, f"the box has a negative side when read as {box_format or 'xyxy'}; set the box format")
     if normalised and is_truth:
-        side.refuse((boxes > _NORMALISED_LIMIT).any(1), "the box is in pixels, but normalised ones are expected")
+        centres = boxes[:, :2] + boxes[:, 2:] / 2
+        side.refuse((centres > _NORMALISED_LIMIT).any(1), "the box is in pixels, but normalised ones are expected")
     if normalised and kind != "yolo" and len(boxes) >= 20 and _share_inside(boxes) < 0.6:
         refuse(folder, "has normalised boxes, which must be centre and size, but read so, many leave the image")
     return side

@@ -47,22 +47,26 @@ def from_dense(masks: Tensor) -> Strips:
         return Strips(masks.new_empty(0, dtype=torch.int32), masks.new_zeros(count, dtype=torch.int64))
     rows = (masks.view(torch.uint8) if masks.dtype == torch.bool else masks).reshape(-1, width)
     # Most rows are empty, and finding those is the only pass over all the pixels.
-    occupied = pad(~(rows.amax(1) <= 0.5).view(count, height), (0, 1)).view(-1)
-    line = where(occupied | occupied.roll(1))
-    mask, row = line // (height + 1), line % (height + 1)
-    pixels = take(rows, line - mask - (row == height).long())
-    pixels = pixels.clamp_(max=1) if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
+    occupied = pad(~(rows.amax(1).float() <= 0.5).view(count, height), (0, 1)).view(-1)
+    line = where(occupied | occupied.roll(1)).int()
+    mask = line // (height + 1)
+    row = line.sub(mask, alpha=height + 1)
+    pixels = take(rows, (line - mask).clamp_(max=count * height - 1))
+    pixels = pixels if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
     if width % 8:
         pixels = pad(pixels, (0, -width % 8))
     strips = pixels.shape[1] // 8
-    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, where(row == height), 0)
-    packed = words.mul_(_BYTES_TO_BITS).bitwise_right_shift_(56).to(torch.uint8)
+    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, where(row == height), 0).view(-1)
 
     # Every block of rows ends with an empty one, so the row before is always the one above.
-    cell = _non_zero_bytes((packed ^ packed.roll(1, 0)).view(-1))
-    line, strip = cell // strips, cell % strips
-    mask = take(mask, line)
-    changes = (strip * (height + 1)).add_(take(row, line)).mul_(256).add_(take(packed.view(-1), cell))
+    changed = torch.empty_like(words, dtype=torch.bool)
+    changed[:strips] = words[:strips]
+    torch.ne(words[strips:], words[:-strips], out=changed[strips:])
+    cell = where(changed)
+    bits = take(words, cell).view(torch.uint8).clamp_(max=1).view(torch.int64).mul_(_BYTES_TO_BITS) >> 56
+    line = cell.int() // strips
+    strip, mask = cell.sub_(line, alpha=strips), take(mask, line)
+    changes = bits.bitwise_and_(255).add_(take(row, line), alpha=256).add_(strip, alpha=256 * (height + 1))
     order = argsort(strip.add_(mask, alpha=strips), count * strips)
     return Strips(take(_compact(changes, strips * (height + 1)), order), mask.bincount(minlength=count))
 
@@ -157,11 +161,3 @@ def _reduce(values: Tensor, extreme: str, bounds: Tensor) -> Tensor:
 
 def _compact(changes: Tensor, positions: int) -> Tensor:
     return changes.int() if positions <= 1 << 23 else changes
-
-
-def _non_zero_bytes(values: Tensor) -> Tensor:
-    """`where` for sparse uint8, looking at eight bytes at a time first."""
-    words = pad(values, (0, -values.shape[0] % 8)).view(torch.int64)
-    word = where(words)
-    byte = where(take(words, word).view(torch.uint8))
-    return take(word, byte >> 3).mul_(8).add_(byte & 7)
