@@ -20,6 +20,7 @@ GPU_CHUNK = 1 << 26
 
 # Torch's CPU sort is a radix sort from the first length up, and the fastest until its buffers leave the cache.
 _RADIX_LENGTH, _CACHED_LENGTH = 1 << 15, 1 << 20
+_POSITION_BITS = 31
 
 _Table = TypeVar("_Table", bound="Table")
 
@@ -33,7 +34,7 @@ class Table:
 
     def select(self: _Table, index: Tensor) -> _Table:
         """The rows at the integer positions `index`."""
-        return type(self)(*[column.index_select(0, index) for column in vars(self).values()])
+        return type(self)(*[take(column, index) for column in vars(self).values()])
 
     def filter(self: _Table, keep: Tensor) -> _Table:
         """The rows where the boolean `keep` holds."""
@@ -57,6 +58,8 @@ def chunk_size(like: Tensor) -> int:
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, several times faster."""
+    if values.ndim == 2 and values.shape[1] == 1:  # torch has a fast path for one axis only
+        return values[:, 0].index_select(0, index)[:, None]
     return values.index_select(0, index)
 
 
@@ -82,23 +85,21 @@ def mark(index: Tensor, length: int) -> Tensor:
     return index.new_zeros(length, dtype=torch.bool).index_fill_(0, index.long(), True)
 
 
-def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Stable ascending sort of 1-D integers: `(sorted keys, order)`."""
+def sort(keys: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Stable ascending sort of 1-D integers: `(sorted keys, order)`. Ascending `positions` renumber the order."""
     length = keys.shape[0]
-    if on_cpu(keys) and not _RADIX_LENGTH <= length <= _CACHED_LENGTH:
-        if keys.element_size() < 8 and length < 1 << 31:
-            packed = _sort_with_positions([(keys, 31)])
-            return (packed >> 31).to(keys.dtype), packed.bitwise_and_((1 << 31) - 1)
-        if _RADIX_LENGTH // 4 < length < _RADIX_LENGTH:
-            keys, order = sort(torch.cat([keys, keys.new_full((_RADIX_LENGTH,), torch.iinfo(keys.dtype).max)]))
-            return keys[:length], order[:length]
+    if on_cpu(keys) and keys.element_size() < 8 and not _RADIX_LENGTH <= length <= _CACHED_LENGTH:
+        packed = _sort_packed(positions, (keys, _POSITION_BITS))
+        return (packed >> _POSITION_BITS).to(keys.dtype), packed.bitwise_and_((1 << _POSITION_BITS) - 1)
+    if on_cpu(keys) and _RADIX_LENGTH // 4 < length < _RADIX_LENGTH:
+        keys = torch.cat([keys, keys.new_full((_RADIX_LENGTH - length,), torch.iinfo(keys.dtype).max)])
     keys, order = keys.sort(stable=True)
-    return keys, order
+    return keys[:length], order[:length] if positions is None else take(positions, order[:length])
 
 
-def _sort_with_positions(fields: list[tuple[Tensor, int]]) -> Tensor:
+def _sort_packed(positions: Tensor | None, *fields: tuple[Tensor, int]) -> Tensor:
     """The sorted sums of each position and its `(values, shift)` fields. They are unique, so any sort is stable."""
-    packed = np.arange(fields[0][0].shape[0], dtype=np.int64)
+    packed = np.arange(len(fields[0][0]), dtype=np.int64) if positions is None else positions.numpy().astype(np.int64)
     for values, shift in fields:
         for start in range(0, len(packed), CPU_CHUNK):
             part = slice(start, start + CPU_CHUNK)
@@ -142,7 +143,7 @@ def descending(values: Tensor, keys: Tensor | None = None, bound: int = 1) -> Te
         low, high = map(int, bits.aminmax())
         for_position, for_value = bits.shape[0].bit_length(), (high - low).bit_length()
         if for_value < 32 and for_position + for_value + (bound - 1).bit_length() < 64:
-            packed = _sort_with_positions([(bits.sub_(low), for_position), (keys, for_position + for_value)])
+            packed = _sort_packed(None, (bits.sub_(low), for_position), (keys, for_position + for_value))
             return packed.bitwise_and_((1 << for_position) - 1)
     return refine(sort(bits)[1], keys, bound)
 
@@ -176,16 +177,25 @@ def run_starts(keys: Tensor) -> Tensor:
     return starts
 
 
-def run_positions(keys: Tensor) -> Tensor:
-    """Each element's int32 position within its run of equal keys."""
+def run_bounds(keys: Tensor) -> Tensor:
+    """`[runs + 1]`: where each run of equal keys starts, and where the last ends."""
+    return pad(where(run_starts(keys)), (0, 1), value=keys.shape[0])
+
+
+def run_positions(keys: Tensor, bounds: Tensor | None = None) -> Tensor:
+    """Each element's int32 position within its run of equal keys, whose `run_bounds` may be given."""
     index = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
-    return index - (index * run_starts(keys)).cummax(0).values
+    if bounds is None:
+        return index - (index * run_starts(keys)).cummax(0).values
+    return index.sub_(repeat(bounds[:-1].int(), bounds.diff(), keys.shape[0]))
 
 
-def find_runs(sorted_keys: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """`(start, count)` of the run of each wanted key."""
-    start = torch.searchsorted(sorted_keys, wanted)
-    return start, torch.searchsorted(sorted_keys, wanted, right=True) - start
+def find_runs(sorted_keys: Tensor, bounds: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """`(start, count)` of the run of each wanted key, given the `run_bounds`."""
+    distinct = take(sorted_keys, bounds[:-1])
+    run = torch.searchsorted(distinct, wanted)
+    is_there = take(pad(distinct, (0, 1)), run) == wanted
+    return take(bounds, run), take(pad(bounds.diff(), (0, 1)), run).mul_(is_there)
 
 
 def run_sums(values: Tensor, bounds: Tensor) -> Tensor:

@@ -338,3 +338,10 @@ def test_size_limits(limit, monkeypatch):
     boxes = image([BOX] * 10, scores=[1] * 10)
     with pytest.raises(ValueError, match="than the limit of 50"):
         filled([boxes], [boxes]).compute()
+
+
+@pytest.mark.parametrize("cap", [255, 256, 300])
+def test_ranks_past_one_byte(cap, device):
+    boxes = row_of_boxes(600)
+    result = computed([image(boxes, scores=[0.5] * 600)], [image(boxes)], device, max_detection_thresholds=[254, cap])
+    assert (float(result["mar_254"]), float(result[f"mar_{cap}"])) == pytest.approx((254 / 600, cap / 600))

@@ -14,7 +14,7 @@ from lightning_map.engine.curves import Curves, trace
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.records import Records
 from lightning_map.protocols import Interpolation, Protocol
-from lightning_map.segments import expand, offsets, take
+from lightning_map.segments import expand, offsets, take, where
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,12 @@ def _triangle(curves: Curves, truths: Tensor, interpolation: Interpolation) -> T
 
 def _found_under_caps(records: Records, lanes: Lanes, caps: tuple[int, ...]) -> Tensor:
     """`[caps, T, K]`: true positives over all sizes."""
-    matches = records.matches
-    hits = lanes.flags(lanes.bytes_of(matches.hits), torch.arange(lanes.thresholds, device=records.device))
+    matches, thresholds = records.matches, torch.arange(lanes.thresholds, device=records.device)
     rank = take(records.detections.rank, matches.place)
-    within = (rank < rank.new_tensor(caps)[:, None]).view(torch.uint8)
-    running = pad(hits & within[:, None], (1, 0)).cumsum(2, dtype=torch.int32)
-    return running.index_select(2, torch.searchsorted(matches.place, records.class_starts)).diff()
+    found = [records.classes.new_empty(0, lanes.thresholds, records.classes.shape[0])]
+    for cap in caps:
+        within = where(rank < cap)
+        hits = lanes.flags(lanes.bytes_of(take(matches.hits, within)), thresholds)
+        class_starts = torch.searchsorted(take(matches.place, within), records.class_starts)
+        found.append(pad(hits, (1, 0)).cumsum(1, dtype=torch.int32).index_select(1, class_starts).diff()[None])
+    return torch.cat(found)

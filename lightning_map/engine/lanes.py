@@ -34,7 +34,7 @@ class Lanes:
 
     def passed(self, level: Tensor) -> Tensor:
         """`[n, W]`: the lanes of the `level` `[n]` lowest thresholds."""
-        return _rows(self._passed_by_level, level)
+        return take(self._passed_by_level, level)
 
     def outside(self, areas: Tensor) -> Tensor:
         """`[n]`: bit `a` is set where the size lies outside area range `a`."""
@@ -57,7 +57,7 @@ class Lanes:
         """`[n, W]`: the lanes of the area ranges set in `bits` `[n]`."""
         words = bits.new_zeros(bits.shape[0], self._area_words.shape[2], dtype=torch.int64)
         for byte, table in enumerate(self._area_words):
-            words |= _rows(table, (bits >> 8 * byte).int() & 255)
+            words |= take(table, (bits >> 8 * byte).int() & 255)
         return words
 
     def area_flags(self, bits: Tensor) -> Tensor:
@@ -89,11 +89,6 @@ def _tables(least: tuple[float, ...], areas: int) -> tuple[Tensor, Tensor]:
     of_byte = [sum(one_area << (bit * thresholds) for bit in range(8) if byte >> bit & 1) for byte in range(256)]
     by_byte = [[_words(lanes << (first * thresholds), count) for lanes in of_byte] for first in range(0, areas, 8)]
     return on_host([_words(level, count) for level in levels]), on_host(by_byte)
-
-
-def _rows(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`, by the faster route for a single column."""
-    return take(table[:, 0], index)[:, None] if table.shape[1] == 1 else take(table, index)
 
 
 def _words(lanes: int, count: int) -> list[int]:

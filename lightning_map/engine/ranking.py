@@ -19,6 +19,7 @@ from lightning_map.segments import (
     mark,
     owners,
     put,
+    run_bounds,
     run_positions,
     sort,
     take,
@@ -83,29 +84,32 @@ class Ranking:
             place = torch.arange(len(detections), device=group.device)
         else:
             place = self._places_that_matter(group, truth_group, cap)
-        group, by_group = sort(take(group, place))
-        place = take(place, by_group)
+        group, place = sort(take(group, place), place)
+        self._bounds = run_bounds(group)
         self.grouped = Grouped(group, take(self.order, place), place)
 
-        #: `[N]`: at each place, how many detections come before it in the count towards the cap.
-        self.rank = torch.zeros_like(self.image)
-        if not protocol.cap_per_image:
-            self.rank.scatter_(0, place, run_positions(group))
+        #: `[N]`: at each place, how many detections come before it in the count towards the cap, up to the cap.
+        most = protocol.caps[-1] if protocol.caps else 0
+        self.rank = torch.zeros_like(self.image, dtype=torch.uint8 if most < 256 else torch.int32)
+        if most and not protocol.cap_per_image:
+            self.rank.scatter_(0, place, run_positions(group, self._bounds).clamp_(max=most).to(self.rank.dtype))
         elif cap or len(protocol.caps) > 1:
             by_image = descending(detections.score, detections.image, images)
-            self.rank = take(put(run_positions(detections.image), by_image), self.order)
+            self.rank.copy_(take(put(run_positions(detections.image).clamp_(max=most), by_image), self.order))
         #: How many detections are beyond the cap. They are not in `grouped`.
-        self.cut = int((self.rank >= cap).count_nonzero()) if cap else 0
+        self.cut = int((self.rank == cap).count_nonzero()) if cap else 0
         if cap and self.cut:
             self.grouped = self.grouped.filter(take(self.rank, place) < cap)
+            self._bounds = run_bounds(self.grouped.group)
 
         #: `[G]`: the run of `grouped` that shares each truth's image and class.
-        self.truth_start, self.truth_count = find_runs(self.grouped.group, truth_group)
+        self.truth_start, self.truth_count = find_runs(self.grouped.group, self._bounds, truth_group)
 
     def runs_of(self, objects: Objects) -> tuple[Tensor, Tensor]:
         """`(start, count)` of the run of `grouped` that shares each object's image and label."""
-        index, known = find_runs(self.classes.labels, objects.label)
-        start, count = find_runs(self.grouped.group, self._group(objects.image, index))
+        labels = self.classes.labels
+        index, known = find_runs(labels, run_bounds(labels), objects.label)
+        start, count = find_runs(self.grouped.group, self._bounds, self._group(objects.image, index))
         return start, count * known
 
     def _group(self, image: Tensor, class_index: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class DetectionRecords(ImageRows):
     """Every detection, by place: by class, then by descending score."""
 
     score: Tensor
-    #: How many detections come before it in the count towards the cap.
+    #: How many detections come before it in the count towards the cap, up to the cap.
     rank: Tensor
     #: Bit `a` is set where the detection, if it matches nothing, is no false positive in area range `a`.
     excused: Tensor
