@@ -297,3 +297,28 @@ def test_plot():
         assert list(lines["map"].get_ydata()) == [result["map"].item()] * points
         assert not {"classes", "precision", "map_per_class"} & lines.keys()
         pyplot.close(figure)
+
+
+def test_a_stored_state_keeps_opening():
+    """Checkpoints hold exactly this: a change to it needs a migration."""
+    stored = {
+        "counts": [1, 2],
+        "image_id": [7],
+        "pred_labels": [3],
+        "pred_scores": [0.5],
+        "pred_boxes": [[0.0, 0, 4, 3]],
+        "pred_mask_changes": [0b1111, 3 << 8],
+        "pred_mask_counts": [2],
+        "target_labels": [3, 3],
+        "target_iscrowd": [0, 1],
+        "target_difficult": [],
+        "target_area": [],
+        "target_boxes": [[0.0, 0, 4, 4], [6, 0, 8, 4]],
+        "target_mask_changes": [0b1111, 4 << 8, 0b11000000, 4 << 8],
+        "target_mask_counts": [2, 2],
+        "mask_sizes": [[4, 8]],
+    }
+    metric = MeanAveragePrecision(iou_type=("bbox", "segm"))
+    metric.load_state_dict({name: [torch.tensor(values)] for name, values in stored.items()})
+    result = metric.compute()
+    assert [float(result[key]) for key in ("bbox_map", "segm_map")] == pytest.approx([0.6, 0.6])

@@ -63,7 +63,7 @@ def trace(records: Records, lanes: Lanes, wanted: range, peaks_only: bool = Fals
     class_starts = torch.searchsorted(matches.place, records.class_starts)
     hit_bytes, match_bytes = lanes.bytes_of(matches.hits), lanes.bytes_of(matches.hits | matches.ignored)
 
-    size = max(1, 4 * chunk_size(counted) // max(1, len(matches)))
+    size = max(1, 2 * chunk_size(counted) // max(1, len(matches)))
     for chunk in torch.arange(wanted.start, wanted.stop, device=records.device).split(size):
         area = chunk // lanes.thresholds
         # Column `m` of these has the false positives before match `m`: those if nothing matched, less those that did.
