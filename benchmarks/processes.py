@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from benchmarks import peers
 from benchmarks.harness import Options, fed, header, ms, row, summary
 from benchmarks.workloads import WORKLOADS, Workload, generate
+from lightning_map.distributed import gather_bytes
 
 
 def memory(options: Options) -> None:
@@ -63,7 +63,7 @@ def _rank(rank: int, world: int, port: int, options: Options) -> tuple[float, fl
 
     def gather(tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
         sent.append(tensor.nbytes)
-        return gather_all_tensors(tensor, group)
+        return gather_bytes(tensor, group)
 
     metric, times = fed(preds, target, dist_sync_fn=gather), []
     for _ in range(1 + 2 * options.runs):

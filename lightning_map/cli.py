@@ -1,6 +1,7 @@
 """The `lightning-map` command. It imports torch only once the arguments are good, so that `--help` answers at once."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -17,6 +18,8 @@ _FORMATS = ("coco", "yolo", "voc", "dota", "text")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal lacks must not cost the table
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"lightning-map: error: {error}", file=sys.stderr)
             return BAD_INPUT
         finally:
-            for message in dict.fromkeys(str(warning.message) for warning in caught):
+            for message in dict.fromkeys(_for_the_terminal(str(warning.message)) for warning in caught):
                 print(f"lightning-map: warning: {message}", file=sys.stderr)
 
 
@@ -72,6 +75,13 @@ def _run(options: dict[str, Any]) -> int:
             print(f"lightning-map: {part.key_prefix}map is {figure:.6f}, under {minimum:g}", file=sys.stderr)
             return BELOW_MINIMUM
     return 0
+
+
+def _for_the_terminal(warning: str) -> str:
+    if warning.startswith("Glyph "):  # matplotlib gives one for each character
+        return "Some class names need a font that the plots cannot find; install one such as Noto Sans CJK."
+    warning = warning.replace("`max_detection_thresholds`", "--max-detections")
+    return warning.replace(", or set `warn_on_many_detections = False`", "")
 
 
 def _save_plots(folder: Path, report: Any, diagnosis: Any) -> None:

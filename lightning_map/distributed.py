@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 _Message = TypeVar("_Message")
 _LENGTH_BYTES = 8
@@ -57,6 +58,16 @@ class Exchange:
         if "nccl" in backend and "gloo" not in backend:
             return self.device if self.device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu") if "gloo" in backend else self.device
+
+
+def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:
+    """Every rank's 1-D `data`, in two collectives: the lengths, then the data padded to the longest."""
+    lengths = [data.new_zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(lengths, data.new_tensor(data.shape, dtype=torch.int64), group)
+    sizes = torch.cat(lengths).tolist()
+    padded = [data.new_empty(max(sizes)) for _ in sizes]
+    dist.all_gather(padded, pad(data, (0, max(sizes) - data.shape[0])), group)
+    return [part[:size] for part, size in zip(padded, sizes, strict=True)]
 
 
 def _children(tree: Any) -> dict[str, Any] | None:

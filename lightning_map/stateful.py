@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_map.distributed import Exchange
+from lightning_map.distributed import Exchange, gather_bytes
 from lightning_map.inputs import HOST_COLUMNS, Batch
 
 
@@ -71,7 +70,7 @@ class BatchListMetric(Metric):
         """How to reach the other ranks, if that is `wanted` and there are any."""
         if not (wanted and (available or self.distributed_available_fn)()):
             return None
-        return Exchange(gather or self.dist_sync_fn or gather_all_tensors, group or self.process_group, self.device)
+        return Exchange(gather or self.dist_sync_fn or gather_bytes, group or self.process_group, self.device)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         # The base wrapper counts calls that fail, and its `Module.__setattr__` calls cost more than a small batch.

@@ -318,7 +318,7 @@ def traffic(workload, all_hits, images):
 @pytest.mark.parametrize(("workload", "all_hits"), [("coco", False), ("sparse", False), ("sparse", True)])
 def test_few_collectives_and_bytes(ranks, workload, all_hits):
     counts, sent, detections = zip(*ranks.run(2, traffic, workload, all_hits, 300))
-    assert set(counts) == {3}
+    assert set(counts) == {2}
     assert 4 < sum(sent) / sum(detections) <= 24
 
 

@@ -1,5 +1,6 @@
 """Saved truths and predictions give the figures of the validation loop, or an error that names the cause."""
 
+import contextlib
 import json
 import math
 import os
@@ -105,6 +106,14 @@ def test_plain_text_is_read_by_box_format(tmp_path):
     refused(*paths, r"000003.txt, line \d: .*negative side when read as xyxy")
 
 
+def test_normalised_corners(tmp_path):
+    def normalise(box):
+        return [value / 512 for value in box]
+
+    paths = saved.text(tmp_path / "truth", TARGET, normalise), saved.text(tmp_path / "found", PREDS, normalise)
+    assert evaluate_files(*paths, box_format="xyxy").scalars()["map"] == pytest.approx(saved.expected()["map"])
+
+
 def test_difficult_truths(tmp_path):
     write(tmp_path / "found" / "a.txt", "cat 0.9 0 0 9 9")
     write(tmp_path / "text" / "a.txt", "cat 0 0 9 9\ncat 20 20 30 30 Difficult")
@@ -138,6 +147,25 @@ class TestImages:
 
     def test_ids_that_are_file_stems(self, tmp_path):
         assert_expected(saved.coco(tmp_path / "truth.json"), saved.results(tmp_path / "found.json", image_id=str))
+
+    def test_file_names_in_results_beat_their_ids(self, tmp_path):
+        records = json.loads(saved.results(tmp_path / "found.json").read_text())
+        renumbered = [r | {"file_name": f"{r['image_id']:06}.jpg", "image_id": 13 - r["image_id"]} for r in records]
+        assert_expected(saved.coco(tmp_path / "truth.json"), write(tmp_path / "found.json", json.dumps(renumbered)))
+
+    def test_numeric_ids_among_stems(self, tmp_path):
+        truth = saved.text(tmp_path / "truth", TARGET)
+        write(truth / f"{STEMS[2]}.txt", "")
+        (truth / f"{STEMS[0]}.txt").rename(truth / "0.first.txt")
+        predictions = saved.results(
+            tmp_path / "found.json", lambda stem: "0.first" if stem == STEMS[0] else int(stem), range(4)
+        )
+        assert_expected(truth, predictions, names=write(tmp_path / "list.txt", "\n".join(NAMES)))
+
+    def test_one_name_in_two_folders(self, tmp_path):
+        config = saved.yolo_data_set(tmp_path)
+        write(tmp_path / "images" / "val" / "more" / f"{STEMS[0]}.avif", "")
+        refused(config, saved.yolo(tmp_path / "found", PREDS), f"several images called '{STEMS[0]}'")
 
     def test_an_unknown_image(self, tmp_path):
         predictions = saved.results(tmp_path / "found.json", lambda stem: 99 if stem == STEMS[1] else int(stem))
@@ -185,6 +213,37 @@ class TestClasses:
             assert_expected(
                 saved.coco(tmp_path / "truth.json"), saved.results(tmp_path / "found.json", category_ids=ids)
             )
+
+    def test_a_class_list_for_results_that_count_from_one(self, tmp_path):
+        config, predictions = (
+            saved.yolo_data_set(tmp_path),
+            saved.results(tmp_path / "found.json", category_ids=[1, 2, 3, 4]),
+        )
+        assert_expected(config, predictions, prediction_names=config)
+
+    @pytest.mark.parametrize(
+        ("categories", "true", "predicted", "expected", "message"),
+        [([0, 1, 2], 1, "0 0.5 0.5 1 1 0.9", 1, None), ([1, 2], 2, 1, 0, "but would fit as positions from 0")],
+    )
+    def test_a_single_object(self, categories, true, predicted, expected, message, tmp_path):
+        record = {"image_id": 1, "category_id": true, "bbox": [0, 0, 50, 50]}
+        images = [{"id": 1, "file_name": "a.jpg", "height": 50, "width": 50}]
+        content = {"images": images, "categories": [{"id": n} for n in categories], "annotations": [record]}
+        found = write(tmp_path / "found" / "a.txt", str(predicted))
+        if isinstance(predicted, int):
+            found = write(tmp_path / "found.json", json.dumps([record | {"category_id": predicted, "score": 1}]))
+        with pytest.warns(UserWarning, match=message) if message else contextlib.nullcontext():
+            assert (
+                evaluate_files(write(tmp_path / "truth.json", json.dumps(content)), found).scalars()["map"] == expected
+            )
+
+    def test_a_model_that_says_one_class_is_not_renumbered(self, tmp_path):
+        mostly_first = [item | {"labels": (item["labels"] == 3).long()} for item in TARGET]
+        always_second = [item | {"labels": torch.ones_like(item["labels"])} for item in PREDS]
+        report = evaluate_files(
+            saved.yolo(tmp_path / "truth", mostly_first), saved.yolo(tmp_path / "found", always_second)
+        )
+        assert report.scalars()["map"] == pytest.approx(float(computed(always_second, mostly_first)["map"]))
 
     def test_lists_in_different_orders(self, tmp_path):
         truth = saved.yolo_data_set(tmp_path / "set")
@@ -246,10 +305,11 @@ def test_predictions_saved_without_confidence(tmp_path):
         ),
         ('[\n\n{"image_id": 3, "category_id": 1, "bbox": [0, 9, 9], "score": 1}]', "line 3, record 1: .*length 4"),
         ('[\n{"image_id": 3,,}]', "line 2: JSON is malformed"),
+        ('[{"image_id": 3, "score": NaN}]', "line 1: has NaN"),
         ('[{"image_id": 3', "line 1: .*truncated"),
         ('[{"extra": ' + "[" * 100_000, "nested more deeply"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_malformed_json_is_named(content, message, tmp_path):
     refused(saved.coco(tmp_path / "truth.json"), write(tmp_path / "found.json", content), message)

@@ -55,6 +55,8 @@ class Annotations:
     spells_classes: bool = False
     #: Whether `label` holds COCO-style category ids, not positions in a class list.
     has_category_ids: bool = False
+    #: Whether it is a bare list of results, whose class numbers tools write in several ways.
+    is_results_list: bool = False
     frequencies: dict[int, str] = field(default_factory=dict)
     #: Where the image files may be, for their sizes.
     image_files: list[Path] = field(default_factory=list)

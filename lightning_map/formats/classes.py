@@ -15,6 +15,7 @@ from lightning_map.formats.annotations import Annotations, refuse
 
 #: How often each predicted number sits on each true one.
 Evidence = Counter[tuple[int, int]]
+_Mapping = dict[int, int]
 
 _ENOUGH = 8
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -24,91 +25,103 @@ def join_classes(truths: Annotations, side: Annotations, evidence: Evidence, is_
     """Renumber `side.label`, and add the names of new classes to the truths'. `is_stated` trusts the side's names."""
     if not len(side.label):
         return
-    lowest = int(side.label.min())
-    is_compact = int(side.label.max()) - lowest < 1 << 20
-    used = np.flatnonzero(np.bincount(side.label - lowest)) + lowest if is_compact else np.unique(side.label)
+    used = np.unique(side.label).tolist()
     if side.names and truths.names:
-        mapping = _by_name(truths, side, used.tolist())
+        listed = _by_name(truths, side)
     elif side.spells_classes or truths.spells_classes:
         numbered, spelled = (truths, side) if side.spells_classes else (side, truths)
         refuse(numbered.path, f"has class numbers, but {spelled.path} has names; give the class list as the names")
     else:
-        mapping = _by_number(truths, side, used.tolist(), evidence)
-        truths.names = truths.names or side.names
+        listed = None
+    mapping = _choose(truths, side, _readings(truths, side, used, listed), evidence)
     if not (is_stated or side.spells_classes):
         _check_agreement(truths, side, mapping, evidence)
+    _name_new_classes(truths, side, listed or {}, set(mapping.values()))
     if any(old != new for old, new in mapping.items()):
-        side.label = np.array([mapping[number] for number in used.tolist()])[np.searchsorted(used, side.label)]
+        side.label = np.array([mapping[number] for number in used])[np.searchsorted(used, side.label)]
 
 
-def _by_name(truths: Annotations, side: Annotations, used: list[int]) -> dict[int, int]:
+def _by_name(truths: Annotations, side: Annotations) -> _Mapping:
+    """The truths' label for each entry of the side's class list, or a new label where they have none."""
     if side.names == truths.names:
-        return {number: number for number in used}
-    for number in used:
-        if number not in side.names:
-            side.refuse(side.label == number, f"class {number} is not in the predictions' list of {len(side.names)}")
-    exact = {name: number for number, name in truths.names.items()}
-    loose = {_loosely(name): number for name, number in exact.items()}
-    found = {number: exact.get(side.names[number], loose.get(_loosely(side.names[number]))) for number in used}
+        return {number: number for number in side.names}
+    exact = {name: label for label, name in truths.names.items()}
+    loose = {_loosely(name): label for name, label in exact.items()}
     if not any(_loosely(name) in loose for name in side.names.values()):
         ours, theirs = (list(names.values())[:3] for names in (side.names, truths.names))
         refuse(side.path, f"has no class name in common with {truths.path}: {ours} here, {theirs} there")
+    numbers = enumerate(side.names.items(), max(*truths.names, int(truths.label.max(initial=0))) + 1)
+    return {number: exact.get(name, loose.get(_loosely(name), new)) for new, (number, name) in numbers}
 
-    mapping = {number: label for number, label in found.items() if label is not None}
-    unknown = [number for number in used if number not in mapping]
-    unpredicted = set(truths.names.values()) - {truths.names[label] for label in mapping.values()}
-    if unknown and unpredicted:  # perhaps one class under two names, such as "sofa" and "couch"
-        extra, missing = [side.names[number] for number in unknown[:5]], sorted(unpredicted)[:5]
-        warnings.warn(
-            f"Only the predictions have classes such as {extra}, and only the truths {missing}.", stacklevel=2
+
+def _readings(truths: Annotations, side: Annotations, used: list[int], listed: _Mapping | None) -> dict[str, _Mapping]:
+    """The ways in which tools may have meant the `used` numbers, the likeliest first."""
+    categories = sorted(truths.names) if truths.has_category_ids and listed is None else []
+    table = dict(enumerate(categories)) or listed
+
+    def at(positions: list[int]) -> _Mapping:
+        if table is None:
+            return dict(zip(used, positions, strict=True)) if min(positions) >= 0 else {}
+        fits = all(position in table for position in positions)
+        return {number: table[position] for number, position in zip(used, positions, strict=True)} if fits else {}
+
+    same = {} if listed else {"the truths' own numbers": dict(zip(used, used, strict=True))}
+    from_zero = {"positions from 0 in the class list": at(used)}
+    if side.is_results_list:
+        readings = same | from_zero
+        readings["positions from 1 in the class list"] = at([number - 1 for number in used])
+        readings["COCO's category ids"] = at([_COCO_IDS.index(n) if n in _COCO_IDS else -1 for n in used])
+    elif categories and categories[0] == 0 and 0 not in truths.label:  # as Roboflow exports them
+        readings = (
+            {"positions in the class list without its unused category 0": at([n + 1 for n in used])} | from_zero | same
         )
-    for label, number in enumerate(unknown, max(*truths.names, int(truths.label.max(initial=0))) + 1):
-        truths.names[label], mapping[number] = side.names[number], label
-    return mapping
+    else:
+        readings = from_zero | same
+    possible = {reading: mapping for reading, mapping in readings.items() if mapping}
+    if not possible:
+        beyond = max(set(used) - set(side.names))
+        side.refuse(side.label == beyond, f"class {beyond} is not in the predictions' list of {len(side.names)}")
+    return possible
 
 
-def _by_number(truths: Annotations, side: Annotations, used: list[int], evidence: Evidence) -> dict[int, int]:
-    """Choose among the ways in which tools number classes."""
-    known = sorted(truths.names) or np.unique(truths.label).tolist()
-    listed = known if truths.has_category_ids else None
-
-    def at(positions: list[int]) -> dict[int, int] | None:
-        if min(positions) < 0 or (listed is not None and max(positions) >= len(listed)):
-            return None
-        return dict(
-            zip(used, positions if listed is None else [listed[position] for position in positions], strict=True)
-        )
-
-    as_ids = {"the same numbers as the truths'": {number: number for number in used}}
-    as_positions = {"positions from 0 in the truths' class list": at(used)}
-    readings = {
-        **(as_ids | as_positions if side.has_category_ids else as_positions | as_ids),
-        "positions from 1 in the truths' class list": at([number - 1 for number in used]),
-        "COCO's category ids": at([_COCO_IDS.index(n) if n in _COCO_IDS else -1 for n in used]),
+def _choose(truths: Annotations, side: Annotations, readings: dict[str, _Mapping], evidence: Evidence) -> _Mapping:
+    """The first reading, unless it gives unknown classes or the evidence is clearly for another."""
+    support = {
+        reading: sum(count for (predicted, true), count in evidence.items() if mapping[predicted] == true)
+        for reading, mapping in readings.items()
     }
-    possible = {reading: mapping for reading, mapping in readings.items() if mapping is not None}
-    support = {reading: _agreeing(mapping, evidence) for reading, mapping in possible.items()}
-    is_whole = {reading: not truths.names or set(m.values()) <= set(known) for reading, m in possible.items()}
-
-    usual = next(iter(readings))
-    chosen = first = next(iter(possible))
-    best = max(possible, key=lambda reading: (support[reading], is_whole[reading]))
-    gain = support[best] - support[first]
-    if (is_whole[best] and not is_whole[first]) or gain >= max(_ENOUGH, evidence.total() / 10):
-        chosen = best
-    if chosen != usual and possible[chosen] != readings[usual]:
-        warnings.warn(f"The class numbers of {side.path} are read as {chosen}, which fits the truths.", stacklevel=2)
-    if not is_whole[chosen]:
-        unknown = sorted(set(possible[chosen].values()) - set(known))
-        warnings.warn(f"{side.path} has classes that the truths do not list, such as {unknown[:5]}.", stacklevel=2)
-    return possible[chosen]
+    is_whole = {
+        reading: bool(side.names) or not truths.names or truths.names.keys() >= set(mapping.values())
+        for reading, mapping in readings.items()
+    }
+    first, best = next(iter(readings)), max(readings, key=lambda reading: (support[reading], is_whole[reading]))
+    is_clear = support[best] > 4 * support[first]
+    # Results for a COCO file should use its ids, so a few wrong labels must not be explained away.
+    is_standard = side.is_results_list and truths.has_category_ids and not side.names
+    if (is_whole[best] and not is_whole[first]) or (is_clear and (support[best] >= _ENOUGH or not is_standard)):
+        warnings.warn(f"The class numbers of {side.path} are read as {best}, which fits the truths.", stacklevel=2)
+        return readings[best]
+    if is_clear:
+        warnings.warn(f"The class numbers of {side.path} are read as {first}, but would fit as {best}.", stacklevel=2)
+    return readings[first]
 
 
-def _agreeing(mapping: dict[int, int], evidence: Evidence) -> int:
-    return sum(count for (predicted, true), count in evidence.items() if mapping[predicted] == true)
+def _name_new_classes(truths: Annotations, side: Annotations, listed: _Mapping, predicted: set[int]) -> None:
+    if not truths.names:
+        truths.names = side.names
+        return
+    names = {label: side.names[number] for number, label in listed.items()}
+    new = {label: names.get(label, str(label)) for label in sorted(predicted - truths.names.keys())}
+    unpredicted = sorted(name for label, name in truths.names.items() if label not in predicted)
+    if new and (unpredicted or not listed):  # perhaps one class under two names, such as "sofa" and "couch"
+        extra = list(new.values())[:5]
+        warnings.warn(
+            f"Only the predictions have classes such as {extra}, and only the truths {unpredicted[:5]}.", stacklevel=2
+        )
+    truths.names = truths.names | new
 
 
-def _check_agreement(truths: Annotations, side: Annotations, mapping: dict[int, int], evidence: Evidence) -> None:
+def _check_agreement(truths: Annotations, side: Annotations, mapping: _Mapping, evidence: Evidence) -> None:
     """Refuse if several classes are steadily taken for others, as when two class lists differ in order."""
     of_predicted, of_true = Counter[int](), Counter[int]()
     for (predicted, true), count in evidence.items():

@@ -69,6 +69,9 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
     image = np.fromiter(map(position.__getitem__, map(attrgetter("image_id"), records)), np.int64, len(records))
     if is_list:
         images = list(map(ImageInfo, position))
+        if records and records[0].file_name:  # Ultralytics adds it, and its ids need not be the truths'
+            for info, first in zip(images, np.unique(image, return_index=True)[1].tolist(), strict=True):
+                info.stem = _stem(records[first].file_name)
     elif len(position) > len(images):
         index = int((image >= len(images)).argmax())
         refuse(locate(index), f"image_id {records[index].image_id!r} is not among the file's 'images'")
@@ -87,6 +90,7 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
         locate,
         lists_all_images=not is_list,
         has_category_ids=True,
+        is_results_list=not (is_truth or categories),
         frequencies={
             category.id: category.frequency for category in categories if category.frequency in ("r", "c", "f")
         },
@@ -117,7 +121,7 @@ def _record_type(is_truth: bool, iou_types: Collection[str]) -> Any:
     if is_truth:
         fields += [("area", float | None, None), ("iscrowd", bool | int | None, 0), ("ignore", bool | int | None, 0)]
     else:
-        fields.append(("score", float))
+        fields += [("score", float), ("file_name", str | None, None)]
     if "segm" in iou_types:
         fields.append(("segmentation", list[list[float]] | dict[str, Any]))
     if "keypoints" in iou_types:
@@ -126,10 +130,18 @@ def _record_type(is_truth: bool, iou_types: Collection[str]) -> Any:
 
 
 def _info(image: _Image) -> ImageInfo:
-    file_name = image.file_name or image.coco_url
-    stem = PureWindowsPath(file_name).stem if file_name else None  # which splits at both kinds of slash
     size = (image.height, image.width) if image.height and image.width else None
-    return ImageInfo(image.id, stem, size, image.neg_category_ids, image.not_exhaustive_category_ids)
+    return ImageInfo(
+        image.id,
+        _stem(image.file_name or image.coco_url),
+        size,
+        image.neg_category_ids,
+        image.not_exhaustive_category_ids,
+    )
+
+
+def _stem(file_name: str | None) -> str | None:
+    return PureWindowsPath(file_name).stem if file_name else None  # which splits at both kinds of slash
 
 
 def _decode(path: Path, data: bytes, expected: Any) -> Any:
@@ -140,7 +152,10 @@ def _decode(path: Path, data: bytes, expected: Any) -> Any:
         refuse(_locate(path, data, int(record[1])) if record else path, str(error))
     except msgspec.DecodeError as error:
         byte = re.search(r"byte (\d+)", str(error))
-        refuse(f"{path}, line {_line_at(data, int(byte[1]) if byte else len(data))}", str(error))
+        offset = int(byte[1]) if byte else len(data)
+        is_not_finite = data[offset : offset + 8].startswith((b"NaN", b"Infinity"))
+        problem = "has NaN or Infinity, which JSON cannot hold; the model may have diverged" if is_not_finite else error
+        refuse(f"{path}, line {_line_at(data, offset)}", str(problem))
     except RecursionError:
         refuse(path, "is nested more deeply than the limit of about 1,000 levels")
     except UnicodeDecodeError:

@@ -10,7 +10,21 @@ from lightning_map.formats.annotations import refuse
 from lightning_map.formats.disk import files_in, read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".heic",
+    ".jp2",
+    ".dng",
+    ".mpo",
+    ".pfm",
+)
 _EXIF_ORIENTATION, _TURNED = 274, (5, 6, 7, 8)
 
 

@@ -83,11 +83,10 @@ def _find_all(side: Annotations, truths: Annotations, images: list[ImageInfo]) -
     """The position in `images` of each of the side's, adding those that have no label file."""
     if not side.images:
         return np.empty(0, dtype=np.int64)
+    found = _find_by_name(side.images, images)
     # Ids come first, unless both sides name their images: two such files need not number them alike.
-    keys = [*_BY_NAME, (_name, _id)]
     if side.images[0].stem is None or not truths.images or truths.images[0].stem is None:
-        keys.insert(0, (_id, _id))
-    found = _find_best(side.images, images, keys)
+        found = _more_found(_find(side.images, _id, images, _id), found)
     if (found == -1).all():
         examples = f"one here is {side.images[0].name!r}" + (f", one there {images[0].name!r}" if images else "")
         refuse(side.path, f"has no image in common with {truths.path}: {examples}")
@@ -107,13 +106,18 @@ def _find_all(side: Annotations, truths: Annotations, images: list[ImageInfo]) -
     return found
 
 
-def _find_best(wanted: list[ImageInfo], images: list[ImageInfo], keys: list[tuple[_Key, _Key]]) -> np.ndarray:
-    """By the first of the `(wanted's, images')` keys that finds the most."""
-    best = np.full(len(wanted), -1)
-    for own, theirs in keys:
-        if (best == -1).any():
-            best = max(best, _find(wanted, own, images, theirs), key=lambda found: int((found != -1).sum()))
-    return best
+def _find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray:
+    """Each by the strictest spelling of its name that leads to an image still free, or all by id if that finds more."""
+    found = np.full(len(wanted), -1)
+    for own, theirs in ((attrgetter("name"),) * 2, (_name, _name), (_name_without_suffix, _name), (_number, _number)):
+        if (found == -1).any():
+            looser = _find(wanted, own, images, theirs)
+            found = np.where((found == -1) & ~np.isin(looser, found[found >= 0]), looser, found)
+    return _more_found(found, _find(wanted, _name, images, _id)) if (found == -1).any() else found
+
+
+def _more_found(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return second if (second != -1).sum() > (first != -1).sum() else first
 
 
 def _find(wanted: list[ImageInfo], own: _Key, images: list[ImageInfo], theirs: _Key) -> np.ndarray:
@@ -127,9 +131,13 @@ def _find(wanted: list[ImageInfo], own: _Key, images: list[ImageInfo], theirs: _
 
 def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
     wanted = [ImageInfo(stem=line.strip()) for line in read_text(path).splitlines() if line.strip()]
-    found = _find_best(wanted, images, [*_BY_NAME, (_name, _id)])
+    found = _find_by_name(wanted, images)
     if not (found >= 0).any():
         refuse(path, "names none of the images")
+    unknown = [image.name for image, position in zip(wanted, found, strict=True) if position < 0]
+    if unknown:
+        message = f"{len(unknown):,} image(s) of {path}, such as {unknown[0]!r}, have neither truths nor predictions."
+        warnings.warn(message, stacklevel=2)
     return sorted(set(found[found >= 0].tolist()))
 
 
@@ -152,11 +160,3 @@ def _name_without_suffix(image: ImageInfo) -> str:
 def _number(image: ImageInfo) -> str | None:
     """YOLO's JSON gives 000000000139.jpg the id 139."""
     return image.name.lstrip("0") if image.name.isdecimal() else None
-
-
-_BY_NAME: list[tuple[_Key, _Key]] = [
-    (attrgetter("name"), attrgetter("name")),
-    (_name, _name),
-    (_name_without_suffix, _name),
-    (_number, _number),
-]

@@ -87,7 +87,7 @@ def _evidence(truths: Annotations, side: Annotations, images: list[ImageInfo], s
     sampled = np.zeros(len(images) + 1, dtype=bool)  # the last is for the objects of image -1
     sampled[: -1 : len(truths.image) // _EVIDENCE_TRUTHS + 1] = True
     true, found = (np.flatnonzero(sampled[objects.image]) for objects in (truths, side))
-    found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: len(true)]])
+    found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: 5 * len(true)]])
     plain = Settings(settings.box_format, next(iter(settings.rules)), keypoint_sigmas=settings.sigmas)
     state = as_state(_batch(truths, side, images, plain, (found, true)))
     confusions = examine(Job(state, plain, torch.device("cpu")), None, -math.inf, 0.5).confusions

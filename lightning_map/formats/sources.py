@@ -1,5 +1,6 @@
 """Tell the format of a path, and read it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -68,14 +69,15 @@ def read_predictions(path: Path, options: FileOptions, settings: Settings, truth
         folder, files = _label_files(path, (".txt",))
         if not files and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             refuse(path, "has no .txt files of predictions; for a COCO results file, name the file itself")
-        stems = {file.stem for file in files}
-        names_classes = stems & set(truths.names.values()) and stems.isdisjoint(image.stem for image in truths.images)
-        devkit = [file for file in files if text.PER_CLASS_NAME.fullmatch(file.stem)]
-        if kind in ("voc", "dota") or (kind is None and (devkit or names_classes)):
+        stems, devkit = {file.stem for file in files}, [f for f in files if text.PER_CLASS_NAME.fullmatch(f.stem)]
+        names_classes = devkit or not stems.isdisjoint(truths.names.values())
+        names_images = not stems.isdisjoint(image.stem for image in truths.images)
+        if kind in ("voc", "dota") or (kind is None and names_classes and not names_images):
             return text.read_per_class(folder, devkit or files)
         predictions = text.read_per_image(folder, files, False, kind, options.box_format)
         predictions.names = predictions.names or (datasets.find_names(folder) if truths.names else {})
-    given = options.prediction_names or (None if predictions.has_category_ids else options.names)
+    shares_ids = predictions.has_category_ids and (predictions.names or truths.has_category_ids)
+    given = options.prediction_names or (None if shares_ids else options.names)
     if given and not predictions.spells_classes:
         predictions.names = datasets.read_names(Path(given))
     return predictions
@@ -93,8 +95,8 @@ def _file_kind(path: Path, given: str | None, settings: Settings) -> str | None:
 def _read_split(path: Path, split: str) -> Annotations:
     labels, images = datasets.split_files(path, split)
     truths = text.read_per_image(path, list(filter(_is_labels, labels)), True, "yolo", None)
-    labelled = {image.stem for image in truths.images}
-    truths.images += [ImageInfo(stem=image.stem) for image in images if image.stem not in labelled]
+    background = Counter(image.stem for image in images) - Counter(image.name for image in truths.images)
+    truths.images += [ImageInfo(stem=stem) for stem in background.elements()]
     truths.names, truths.image_files, truths.lists_all_images = datasets.read_names(path), images, bool(images)
     return truths
 

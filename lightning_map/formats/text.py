@@ -13,7 +13,9 @@ from lightning_map.formats.lines import Lines, is_number
 PER_CLASS_NAME = re.compile(r"(?:comp\d\S*?_det_[a-z]+|task[12])_(.+)", re.IGNORECASE)
 _DOTA_HEADER = re.compile(r"\s*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
 _DIFFICULT = re.compile(r"\s+difficult\s*$", re.IGNORECASE)
+_NOT_BOXES = "Polygons, poses and oriented boxes in YOLO text are not read: use COCO JSON or DOTA files"
 _NORMALISED_LIMIT = 2.0
+_ENOUGH_BOXES = 20  # to tell one layout from another
 
 
 def read_per_image(
@@ -34,11 +36,14 @@ def read_per_image(
 
     if is_truth:
         boxes, normalised = values, kind == "yolo" or _is_normalised(values)
+        may_be_plain = kind == "text" or (kind is None and (bool(names) or len(values) >= _ENOUGH_BOXES))
     else:
         score_last = kind == "yolo" or (kind is None and _has_score_last(folder, values, bool(names), box_format))
         boxes, columns["scores"] = (values[:, :4], values[:, 4]) if score_last else (values[:, 1:], values[:, 0])
-        normalised = score_last or _is_normalised(boxes)
-    boxes = to_xywh(boxes, "cxcywh" if normalised else box_format or "xyxy")
+        normalised, may_be_plain = score_last or _is_normalised(boxes), not score_last
+    if normalised and not (may_be_plain and box_format and _fits(boxes, box_format)):
+        box_format = "cxcywh"  # the format given may be meant for the other side, in pixels
+    boxes = to_xywh(boxes, box_format or "xyxy")
 
     images = [ImageInfo(stem=path.stem) for path in files]
     side = Annotations(folder, images, lines.file, label, names, boxes, lines.locate, columns)
@@ -49,21 +54,20 @@ def read_per_image(
     if normalised and is_truth:
         centres = boxes[:, :2] + boxes[:, 2:] / 2
         side.refuse((centres > _NORMALISED_LIMIT).any(1), "the box is in pixels, but normalised ones are expected")
-    if normalised and kind != "yolo" and len(boxes) >= 20 and _share_inside(boxes) < 0.6:
-        refuse(folder, "has normalised boxes, which must be centre and size, but read so, many leave the image")
+    if normalised and kind != "yolo" and len(boxes) >= _ENOUGH_BOXES and _share_inside(boxes) < 0.6:
+        refuse(folder, f"has normalised boxes, but read as {box_format}, many leave the image; set the box format")
     return side
 
 
 def _classes_and_values(lines: Lines, width: int) -> tuple[np.ndarray, dict[int, str], np.ndarray]:
-    expected = "a class and four coordinates"
-    if width == 5:
-        expected += ", with a confidence (YOLO saves it with --save-conf or save_conf=True)"
-    words, values = lines.named_numbers(width, expected)
+    layout = "a class and four coordinates" if width == 4 else "a class, four coordinates and a confidence"
+    hint = "" if width == 4 else ", which YOLO saves with --save-conf or save_conf=True"
+    words, values = lines.named_numbers(width, layout + hint)
     label, names = numbered(words)
     for number, name in names.items():
         first, *rest = name.split()
         if rest and is_number(rest[-1]) and (is_number(first) or not rest[-1].isdigit()):
-            lines.refuse(int((label == number).argmax()), f"too many values: expected {expected}")
+            lines.refuse(int((label == number).argmax()), f"too many values: expected {layout}. {_NOT_BOXES}")
     numeric = np.array(list(map(is_number, names.values())))
     if numeric.all():
         return _class_numbers(lines, np.array(words, dtype=np.float64)), {}, values
@@ -83,20 +87,29 @@ def _is_normalised(boxes: np.ndarray) -> bool:
 
 def _share_inside(boxes: np.ndarray) -> float:
     """Of normalised `xywh` boxes, with a little room for detectors that do not clip."""
-    return float(((boxes[:, :2] > -0.03) & (boxes[:, :2] + boxes[:, 2:] < 1.03)).all(1).mean())
+    near, sides = np.hsplit(boxes[:: len(boxes) // 2000 + 1], 2)
+    return float(((near > -0.03) & (sides >= 0) & (near + sides < 1.03)).all(1).mean())
+
+
+def _fits(boxes: np.ndarray, box_format: str) -> bool:
+    """Whether normalised boxes make as much sense in `box_format` as they do as centre and size."""
+    given, centred = to_xywh(boxes, box_format), to_xywh(boxes, "cxcywh")
+    return not len(boxes) or _share_inside(given) >= _share_inside(centred)
 
 
 def _has_score_last(folder: Path, values: np.ndarray, has_names: bool, box_format: str | None) -> bool:
     """Whether five values are YOLO's box and score, not a score and a box."""
-    sample = values[:: len(values) // 2000 + 1]
-    if not len(values) or not _is_normalised(sample[:, :4]):
-        if len(values) and (np.abs(sample[:, 4]) <= 1).all() and (sample[:, 0] > 1).any():
+    if not len(values) or not _is_normalised(values[:, :4]):
+        if len(values) and (np.abs(values[:, 4]) <= 1).all() and (values[:, 0] > 1).any():
             refuse(folder, "seems to have boxes in pixels with the confidence last; it must follow the class")
         return False
-    as_yolo, as_plain = (_share_inside(to_xywh(boxes, "cxcywh")) for boxes in (sample[:, :4], sample[:, 1:]))
+    as_yolo = _share_inside(to_xywh(values[:, :4], "cxcywh"))
+    as_plain = max(_share_inside(to_xywh(values[:, 1:], layout)) for layout in ("cxcywh", box_format or "cxcywh"))
+    if has_names:  # which YOLO never writes
+        return as_yolo > as_plain + 0.2
     if as_plain <= as_yolo + 0.05:
-        return as_yolo > as_plain or not has_names
-    if has_names or box_format == "cxcywh" or (len(sample) >= 20 and as_plain > 0.95 and as_yolo < 0.8):
+        return True
+    if box_format == "cxcywh" or (len(values) >= _ENOUGH_BOXES and as_plain > 0.95 and as_yolo < 0.8):
         return False
     refuse(folder, "may have the confidence last or first; set the prediction format to 'yolo' or 'text'")
 
