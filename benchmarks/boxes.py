@@ -115,13 +115,20 @@ def diagnosis(options: Options) -> None:
     ours, our_baseline = metric.report(), fed(other, target).report()
     theirs, their_baseline = (peers.hotcoco_evaluator(side, target) for side in (preds, other))
     header("Diagnosis on coco (ms)", "Job", "Ours", "hotcoco", "Speed-up")
-    jobs = {
-        "ours": metric.diagnose,
-        "hotcoco": lambda: (theirs.tide_errors(), theirs.confusion_matrix(0.45, None, 0.25)),
-    }
-    row("error types and confusion matrix", *against(race(jobs, options.runs), ["hotcoco"]))
+
+    def analyse(evaluator: Any) -> None:
+        evaluator.tide_errors()
+        evaluator.confusion_matrix(0.45, None, 0.25)
+
+    def from_tensors() -> None:
+        analyse(peers.hotcoco_evaluator(preds, target, steps=("evaluate",)))
+
+    jobs: dict[str, Any] = {"ours": lambda: fed(preds, target).diagnose(), "hotcoco": from_tensors}
+    row("error types and confusion matrix, from tensors", *against(race(jobs, options.runs), ["hotcoco"]))
+    jobs = {"ours": metric.diagnose, "hotcoco": partial(analyse, theirs)}
+    row("the same, after an evaluation", *against(race(jobs, options.runs), ["hotcoco"]))
     jobs = {
         "ours": partial(ours.compare, our_baseline),
         "hotcoco": partial(peers.hotcoco.compare, their_baseline, theirs, 200),
     }
-    row("200 paired resamples", *against(race(jobs, 1), ["hotcoco"]))
+    row("200 paired resamples", *against(race(jobs, 1, warm_up=False), ["hotcoco"]))

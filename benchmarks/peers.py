@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hotcoco
@@ -11,6 +11,8 @@ import torch
 import ultrafast_pycocotools as ultrafast
 
 from benchmarks.workloads import Images
+
+STEPS = ("evaluate", "accumulate", "summarize")
 
 
 def column(images: Images, key: str) -> np.ndarray:
@@ -61,23 +63,32 @@ def silent(call: Callable[..., Any], *args: Any) -> Any:
         return call(*args)
 
 
-def evaluated(library: Any, truth: Any, results: Any, iou_type: str = "bbox", caps: list[int] | None = None) -> Any:
+def evaluated(
+    library: Any,
+    truth: Any,
+    results: Any,
+    iou_type: str = "bbox",
+    caps: list[int] | None = None,
+    steps: Sequence[str] = STEPS,
+) -> Any:
     """Run a library that has pycocotools' interface."""
     evaluator = library.COCOeval(truth, silent(truth.loadRes, results), iou_type)
     if caps:
         params = evaluator.params
         params.maxDets = caps
         evaluator.params = params
-    for step in (evaluator.evaluate, evaluator.accumulate, evaluator.summarize):
-        silent(step)
+    for step in steps:
+        silent(getattr(evaluator, step))
     return evaluator
 
 
-def hotcoco_evaluator(preds: Images, target: Images, caps: list[int] | None = None) -> Any:
+def hotcoco_evaluator(
+    preds: Images, target: Images, caps: list[int] | None = None, steps: Sequence[str] = STEPS
+) -> Any:
     index = dataset(target)
     columns = image_ids(target), column(target, "labels"), xywh(target)
     truth = hotcoco.COCO.from_arrays(index["images"], index["categories"], *columns, iscrowd=column(target, "iscrowd"))
-    return evaluated(hotcoco, truth, results_array(preds), caps=caps)
+    return evaluated(hotcoco, truth, results_array(preds), caps=caps, steps=steps)
 
 
 def hotcoco_boxes(preds: Images, target: Images, caps: list[int]) -> list[float]:

@@ -284,7 +284,7 @@ class TestRotatedBoxes:
 
     @pytest.mark.parametrize("protocol", ["coco", "ultralytics"])
     @pytest.mark.parametrize("threshold", [0.1, 0.3, 0.5])
-    def test_windows_lose_no_pair(self, protocol, threshold):
+    def test_cores_lose_no_pair(self, protocol, threshold):
         generator = torch.Generator().manual_seed(2)
         scale = torch.tensor([50, 50, 60, 30, 360])
         found, true = (torch.rand(2, 60, 5, generator=generator) * scale + 1).unbind()

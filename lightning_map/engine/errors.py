@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
 from lightning_map.engine.pairs import Edges
+from lightning_map.engine.ranking import Classes
 from lightning_map.engine.records import DetectionRecords, ImageRows, MatchRecords, Records, TruthRecords
 from lightning_map.protocols import Protocol
 from lightning_map.segments import argsort, mark, put, run_starts, take, where
@@ -101,9 +102,7 @@ def error_counts(verdicts: Verdicts, truths: CountedTruths) -> dict[str, int]:
     return dict(zip(ERROR_TYPES, [*counts, int(truths.missed.sum())], strict=True))
 
 
-def error_costs(
-    verdicts: Verdicts, truths: CountedTruths, classes: Tensor, protocol: Protocol
-) -> tuple[float, dict[str, float]]:
+def error_costs(verdicts: Verdicts, truths: CountedTruths, protocol: Protocol) -> tuple[float, dict[str, float]]:
     """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
 
     A fix only changes which objects count and which are hits, just as an area range does. So each fix is scored as
@@ -122,14 +121,15 @@ def error_costs(
     hits = torch.cat([hits.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
     excused = torch.cat([excused, torch.full_like(moved.kind, every_fix)])
 
+    classes = Classes.of(torch.cat([verdicts.label, moved.repaired_label]), truths.label)
     place = where(hits)
     words = take(hits, place).long()[:, None]
     records = Records.ranked(
-        classes,
-        torch.searchsorted(classes, torch.cat([verdicts.label, moved.repaired_label]), out_int32=True),
+        classes.labels,
+        classes.of_detection,
         DetectionRecords(image, scores, torch.zeros_like(image), excused),
         MatchRecords(place, words, torch.zeros_like(words)),
-        TruthRecords(truths.image, torch.searchsorted(classes, truths.label), truths.missed.byte() << _MISSED),
+        TruthRecords(truths.image, classes.of_truth, truths.missed.byte() << _MISSED),
         order=torch.arange(image.shape[0], device=image.device),
     )
     scored = score(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, caps=()))

@@ -50,10 +50,9 @@ def find_edges(
     cuts = [0, image.shape[0]]
     if image.shape[0] > size:
         cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
-    windows = geometry.windows(least)
     for first, last in pairwise(cuts):
         parts = []
-        for row, truth in _candidates(ranking, geometry, windows, slice(first, last), count[first:last]):
+        for row, truth in _candidates(ranking, geometry, least, slice(first, last), count[first:last]):
             overlap = geometry.overlap(take(ranking.grouped.detection, row), truth, take(region, truth), least)
             parts.append(Edges(row, truth, overlap).filter(overlap >= least))
             found += len(parts[-1])
@@ -64,32 +63,40 @@ def find_edges(
 
 
 def _candidates(
-    ranking: Ranking, geometry: Geometry, windows: tuple[Tensor, Tensor] | None, truths: slice, count: Tensor
+    ranking: Ranking, geometry: Geometry, least: float, truths: slice, count: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The int32 `(row, truth)` of the pairs whose detection lies in the truth's window, a chunk at a time."""
+    """The int32 `(row, truth)` of the pairs whose extent and core touch, a chunk at a time."""
     start, rows = ranking.truth_start[truths], None
     first, last, pairs = (
         torch.stack([start.min(), (start + count).max(), count.sum()]).tolist() if len(start) else [0] * 3
     )
     start = start - first
-    if windows is not None:
-        low, high = (corner[truths] + 0.0 for corner in windows)
-        anchors = geometry.anchors(ranking.grouped.detection[first:last]) + 0.0
+    cores = geometry.cores(ranking.grouped.detection[first:last], least) if least > 1e-6 and pairs else None
+    if cores is not None:
+        near, far = cores
+        low, high = _windows(geometry.truth_extents[truths], geometry.margin, least)
         if pairs > _CROWDED * (last - first):
             group = run_starts(ranking.grouped.group[first:last]).cumsum(0) << 32
-            rows, start, count = _sorted_by_x(group, anchors[:, 0], start, count, low[:, 0], high[:, 0])
-            anchors, pairs = take(anchors, rows), int(count.sum())
+            widest = (far[:, 0] - near[:, 0]).nan_to_num_(0).max().clamp_(min=0)
+            rows, start, count = _sorted_by_x(group, near[:, 0], start, count, low[:, 0] - widest, high[:, 0])
+            near, far = (take(near, rows),) * 2 if near is far else (take(near, rows), take(far, rows))
+            pairs = int(count.sum())
     _check_size(pairs, MAX_PAIRS, "to compare")
 
     for part, total in chunks(count, chunk_size(count), pairs):
         truth, row = expand(start[part].int(), count[part].int(), total)
-        if windows is not None:
-            points = take(_as_int64(anchors), row)
-            inside = where(
-                _between(points, *(repeat(_as_int64(corner[part]), count[part], total) for corner in (low, high)))
-            )
+        if cores is not None:
+            inside = where(_touch(near, far, row, low[part], high[part], count[part]))
             truth, row = take(truth, inside), take(row, inside)
         yield (row if rows is None else take(rows, row)).add_(first), truth.add_(truths.start + part.start)
+
+
+def _windows(extents: Tensor, margin: int, least: float) -> tuple[Tensor, Tensor]:
+    """The float32 corners `[n, 2]` of `[n, 4]` extents, widened by `margin` and by more than rounding can cost."""
+    x1, y1, x2, y2 = extents.float().unbind(1)
+    low, high = torch.stack([x1, y1], 1), torch.stack([x2, y2], 1)
+    slack = low.abs().add_(high.abs()).mul_(1e-5 / least).add_(margin)
+    return low - slack, high + slack
 
 
 def _sorted_by_x(
@@ -103,16 +110,17 @@ def _sorted_by_x(
     return rows.int(), first, (last - first).clamp_(min=0).minimum(count)
 
 
-def _as_int64(points: Tensor) -> Tensor:
-    """Float32 points `[n, 2]` as `[n]`, so that each moves in one piece."""
-    return points.view(-1).view(torch.int64)
+def _touch(near: Tensor, far: Tensor, row: Tensor, low: Tensor, high: Tensor, count: Tensor) -> Tensor:
+    """Whether `near <= high` and `low <= far` on both axes, for the cores at `row` and `count` copies of each window.
 
-
-def _between(points: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Whether `low <= points <= high` on both axes, for points from `_as_int64`. Overwrites its arguments."""
-    high.view(torch.float32).sub_(points.view(torch.float32))
-    points.view(torch.float32).sub_(low.view(torch.float32))
-    return points.bitwise_or_(high).bitwise_and_(_SIGN_BITS).bool().logical_not_()
+    For speed, each float32 point moves as one int64, and the signs of the differences are tested together.
+    """
+    below, above = (repeat(corner.view(-1).view(torch.int64), count, row.shape[0]) for corner in (low, high))
+    points = take(near.view(-1).view(torch.int64), row)
+    above.view(torch.float32).sub_(points.view(torch.float32))
+    points = points if near is far else take(far.view(-1).view(torch.int64), row)
+    points.view(torch.float32).sub_(below.view(torch.float32))
+    return points.bitwise_or_(above).bitwise_and_(_SIGN_BITS).bool().logical_not_()
 
 
 def _check_size(pairs: int, limit: int, which: str) -> None:

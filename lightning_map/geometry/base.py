@@ -22,6 +22,8 @@ class Geometry(ABC):
     truth_areas: Tensor
     #: `[G, 4]`: `x1, y1, x2, y2` of the upright box round each truth.
     truth_extents: Tensor
+    #: How far beyond its extent a truth reaches.
+    margin: int = 0
     #: `[N]`, if there are any: detections that are not finite, and so match nothing.
     broken: Tensor | None = None
     #: `[G]`, if the shape has any such: truths that are no miss.
@@ -43,16 +45,11 @@ class Geometry(ABC):
         may be given as 0.
         """
 
-    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
-        """Two float32 corners `[G, 2]`: only a detection anchored between them can overlap the truth by `least`.
-
-        `None` has the engine try every pair.
+    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor] | None:
+        """Two float32 corners `[n, 2]` of the part of each detection that a truth's extent must touch, to overlap it by
+        `least`, which is above 0. For a point, return one tensor twice. `None` has the engine try every pair.
         """
         return None
-
-    def anchors(self, detection: Tensor) -> Tensor:
-        """One float32 point `[n, 2]` for each of the given detections, for a geometry that has `windows`."""
-        raise NotImplementedError
 
 
 def ratio(shared: Tensor, detection_area: Tensor, truth_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:

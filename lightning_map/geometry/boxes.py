@@ -28,11 +28,11 @@ class Boxes(Geometry):
     def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
         self.format = settings.box_format
         self.protocol = protocol
-        self.extra_side = int(protocol.arithmetic == "voc")
+        self.margin = self.extra_side = int(protocol.arithmetic == "voc")
         self.boxes, truths = load_boxes(instances)
-        self.truth_sides = sides_of(truths, self.format)
-        check_truths(instances, truths, self.truth_sides, self.format)
-        self.truth_areas = torch.mul(*self.truth_sides)
+        truth_sides = sides_of(truths, self.format)
+        check_truths(instances, truths, truth_sides, self.format)
+        self.truth_areas = torch.mul(*truth_sides)
         self.truth_extents = self._corners(truths)
         self.broken = find_broken(self.boxes)
         self.detection_areas = box_areas(self.boxes, self.format, self.broken)
@@ -52,18 +52,12 @@ class Boxes(Geometry):
         shared = shared_area(found, true, true_area.dtype, self.extra_side)
         return ratio(shared, found_area, true_area, region, self.protocol)
 
-    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
-        if least < 1e-6:
-            return None
-        # Along each axis, the centre of a match lies within this many of the truth's sides from the truth's centre.
-        reach = max(0.5, (1 - least) / (2 * least))
-        centres = centres_of(self.truth_extents, "xyxy")
-        sides = torch.stack([side.float() for side in self.truth_sides], 1).add_(self.extra_side)
-        radii = sides.mul_(1 + 1e-5).add_(centres.abs(), alpha=1e-5).mul_(reach)  # with room for float32 rounding
-        return centres - radii, centres + radii
-
-    def anchors(self, detection: Tensor) -> Tensor:
-        return centres_of(take(self.boxes, detection), self.format)
+    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        # A match covers at least this share of the detection's width and of its height.
+        boxes = take(self.boxes, detection)
+        if least >= 0.5:
+            return (point_in(boxes, self.format, 0.5),) * 2
+        return point_in(boxes, self.format, least), point_in(boxes, self.format, 1 - least)
 
     def _corners(self, boxes: Tensor) -> Tensor:
         corners = corners_of(boxes, self.format)
@@ -134,13 +128,16 @@ def corners_of(boxes: Tensor, box_format: str) -> Tensor:
     return corners
 
 
-def centres_of(boxes: Tensor, box_format: str) -> Tensor:
-    """The float32 centres `[n, 2]` of `[n, 4]` boxes."""
-    centres = boxes.new_empty(boxes.shape[0], 2)
+def point_in(boxes: Tensor, box_format: str, share: float) -> Tensor:
+    """The float32 points `[n, 2]` that lie `share` of the way along the diagonals of `[n, 4]` boxes."""
+    points = boxes.new_empty(boxes.shape[0], 2)
     x, y, third, fourth = boxes.unbind(1)
-    for centre, near, other in zip(centres.unbind(1), (x, y), (third, fourth), strict=True):
-        torch.add(near, other, alpha={"xyxy": 1, "xywh": 0.5, "cxcywh": 0}[box_format], out=centre)
-    return (centres.mul_(0.5) if box_format == "xyxy" else centres).float()
+    for point, first, other in zip(points.unbind(1), (x, y), (third, fourth), strict=True):
+        if box_format == "xyxy":
+            torch.lerp(first, other, share, out=point)
+        else:
+            torch.add(first, other, alpha=share - 0.5 * (box_format == "cxcywh"), out=point)
+    return points.float()
 
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
-from lightning_map.geometry.boxes import Boxes, centres_of, check_truths, find_broken, load_boxes
+from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes, point_in
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where
@@ -54,19 +54,14 @@ class RotatedBoxes(Geometry):
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
         return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
 
-    def windows(self, least: float) -> tuple[Tensor, Tensor] | None:
-        by_area = self.protocol.rotated_overlap == "polygon"
-        if least < (1e-6 if by_area else _PROBIOU_APART) or not self.extents.numel():
-            return None
-        low, high = self.truth_extents.chunk(2, 1)
-        margin = 1e-5 * (low.abs() + high.abs())
+    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor] | None:
+        by_area, extents = self.protocol.rotated_overlap == "polygon", take(self.extents, detection)
         # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
-        if not (by_area and self.rectangles and least >= 0.5):
-            margin += (self.extents[:, 2:] - self.extents[:, :2]).amax(0) / 2
-        return (low - margin).float(), (high + margin).float()
-
-    def anchors(self, detection: Tensor) -> Tensor:
-        return centres_of(take(self.extents, detection), "xyxy")
+        if by_area and self.rectangles and least >= 0.5:
+            return (point_in(extents, "xyxy", 0.5),) * 2
+        return (
+            (point_in(extents, "xyxy", 0), point_in(extents, "xyxy", 1)) if by_area or least >= _PROBIOU_APART else None
+        )
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:

@@ -46,7 +46,7 @@ class Diagnosis(Tabulated):
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
-        self.baseline, self.error_cost = error_costs(verdicts, truths, self.classes, self._rules)
+        self.baseline, self.error_cost = error_costs(verdicts, truths, self._rules)
         self.error_counts = error_counts(verdicts, truths)
         self._cells, self._cell_counts = examination.confusions.cells(self.classes)
 
