@@ -62,10 +62,10 @@ def test_any_thresholds_caps_and_ranges(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("rounds", [1, 100])
-def test_rounds_agree_with_the_walk(seed, rounds, device, monkeypatch):
+@pytest.mark.parametrize("most_left", [1e-9, 1])
+def test_rounds_agree_with_the_walk(seed, most_left, device, monkeypatch):
     monkeypatch.setattr(matching, "FEW_OFFERS", 0)
-    monkeypatch.setattr(matching, "MAX_ROUNDS", rounds)
+    monkeypatch.setattr(matching, "MOST_LEFT", most_left)
     check(*tied_scene(seed, classes=1, most=30), device)
 
 

@@ -7,9 +7,10 @@ the same detections, that outcome is the only stable matching, so it can be reac
    is a running maximum. That settles every truth whose detections have no other choice.
 2. The rest goes in parallel rounds: each detection proposes to the best truth that has not refused it, and a truth
    that gets a proposal refuses all later detections.
-3. Once little is left, or a chain of overlapping objects settles only one link a round, walking is faster.
+3. Once little is left, or rounds settle little, as along a chain of overlapping objects, walking is faster.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -31,8 +32,8 @@ from lightning_map.segments import (
     where,
 )
 
-MAX_ROUNDS = 10
-FEW_OFFERS = 400
+# Rounds go on while there are more offers than the first, and each round leaves at most this share of them.
+FEW_OFFERS, MOST_LEFT = 400, 0.9
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ def _by_preference(edges: Edges, chosen: Tensor, tie: str) -> Tensor:
 
 def _settle(offers: _Offers, matched: Tensor) -> None:
     """Write the lanes in which each offer matches into `matched`, at its edge."""
-    for _ in range(MAX_ROUNDS):
-        if len(offers) <= FEW_OFFERS:
-            break
+    before = math.inf
+    while FEW_OFFERS < len(offers) <= before * MOST_LEFT:
+        before = len(offers)
         truths, groups = torch.stack([offers.truth.max(), offers.group.max()]).add_(1).tolist()
         proposed, with_fallback = _propose(offers)
         refused = _refuse(offers.truth, proposed & offers.exclusive, truths)

@@ -28,7 +28,7 @@ class Boxes(Geometry):
     def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
         self.format = settings.box_format
         self.protocol = protocol
-        self.margin = self.extra_side = int(protocol.arithmetic == "voc")
+        self.margin = int(protocol.arithmetic == "voc")
         self.boxes, truths = load_boxes(instances)
         truth_sides = sides_of(truths, self.format)
         check_truths(instances, truths, truth_sides, self.format)
@@ -40,7 +40,7 @@ class Boxes(Geometry):
 
         if protocol.area_ranges[0].low >= 0:
             instances.findings["inverted"] += int((self.detection_areas < 0).count_nonzero())
-        if self.extra_side and _reach(truths) <= _NORMALISED_REACH and truths.frac().any():
+        if self.margin and _reach(truths) <= _NORMALISED_REACH and truths.frac().any():
             raise ValueError(
                 f"The target boxes are normalised to [0, 1], but protocol {protocol.name!r} adds one pixel to every "
                 "side, so all boxes would overlap. Scale the boxes to pixels."
@@ -49,7 +49,7 @@ class Boxes(Geometry):
     def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
         found, true = self._corners(take(self.boxes, detection)), take(self.truth_extents, truth)
         found_area, true_area = take(self.areas_for_overlap[0], detection), take(self.areas_for_overlap[1], truth)
-        shared = shared_area(found, true, true_area.dtype, self.extra_side)
+        shared = shared_area(found, true, true_area.dtype, self.margin)
         return ratio(shared, found_area, true_area, region, self.protocol)
 
     def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor]:
@@ -67,7 +67,7 @@ class Boxes(Geometry):
         if self.protocol.arithmetic == "yolo":
             x1, y1, x2, y2 = self._corners(boxes).unbind(1)
             return (x2 - x1).mul_(y2 - y1)
-        if self.extra_side:
+        if self.margin:
             width, height = sides_of(boxes, self.format)
             return width.add_(1).mul_(height.add_(1))
         return plain
