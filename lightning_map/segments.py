@@ -122,11 +122,6 @@ def argsort(keys: Tensor, bound: int) -> Tensor:
     return sort(narrow(keys, bound))[1]
 
 
-def refine(order: Tensor, keys: Tensor, bound: int) -> Tensor:
-    """Sort by `keys` from `[0, bound)`, leaving ties as `order` has them."""
-    return order if bound <= 1 else take(order, sort(take(narrow(keys, bound), order))[1])
-
-
 def ordered_bits(values: Tensor) -> Tensor:
     """Integers that sort as the float32 or float64 `values` do, with -0.0 equal to 0.0."""
     bits = (values + 0.0).view(torch.int32 if values.dtype == torch.float32 else torch.int64)
@@ -145,7 +140,8 @@ def descending(values: Tensor, keys: Tensor | None = None, bound: int = 1) -> Te
         if for_value < 32 and for_position + for_value + (bound - 1).bit_length() < 64:
             packed = _sort_packed(None, (bits.sub_(low), for_position), (keys, for_position + for_value))
             return packed.bitwise_and_((1 << for_position) - 1)
-    return refine(sort(bits)[1], keys, bound)
+    order = sort(bits)[1]
+    return take(order, sort(take(narrow(keys, bound), order))[1])
 
 
 def offsets(counts: Tensor) -> Tensor:
@@ -158,16 +154,11 @@ def owners(counts: Tensor, total: int | None = None) -> Tensor:
     return torch.repeat_interleave(counts, output_size=total) if counts.numel() else counts
 
 
-def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
-    """The ranges `starts[i]:starts[i] + counts[i]`, end to end."""
-    shift = repeat(starts + counts - counts.cumsum(0, dtype=counts.dtype), counts, total)
-    return shift.add_(torch.arange(shift.shape[0], dtype=shift.dtype, device=shift.device))
-
-
 def expand(starts: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
-    """`owners` and `ranges` together."""
+    """List the ranges `starts[i]:starts[i] + counts[i]` end to end: `(i, position)` for each element."""
     owner = owners(counts, total)
-    return owner, ranges(starts, counts, owner.shape[0])
+    shift = repeat(starts + counts - counts.cumsum(0, dtype=counts.dtype), counts, owner.shape[0])
+    return owner, shift.add_(torch.arange(shift.shape[0], dtype=shift.dtype, device=shift.device))
 
 
 def run_starts(keys: Tensor) -> Tensor:
