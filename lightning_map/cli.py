@@ -24,9 +24,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.simplefilter("always", UserWarning)
         try:
             return _run(options)
-        except BrokenPipeError:  # the reader, such as `head`, has seen enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
         except (ValueError, OSError, ImportError) as error:
             print(f"lightning-map: error: {error}", file=sys.stderr)
             return BAD_INPUT
@@ -63,11 +60,12 @@ def _run(options: dict[str, Any]) -> int:
         _save_plots(Path(plots), report, extras.get("diagnosis"))
     if to_json:
         text = json.dumps(report.to_dict() | {name: extra.to_dict() for name, extra in extras.items()}, indent=2)
-        print(text) if to_json == "-" else Path(to_json).write_text(text + "\n")
+        _show(text + "\n") if to_json == "-" else Path(to_json).write_text(text + "\n")
     if to_csv:
-        print(report.to_csv(), end="") if to_csv == "-" else report.to_csv(to_csv)
+        _show(report.to_csv()) if to_csv == "-" else report.to_csv(to_csv)
     if "-" not in (to_json, to_csv):
-        print(report, *(f"mAP {extra}" if name == "interval" else extra for name, extra in extras.items()), sep="\n\n")
+        sections = [f"mAP {extra}" if name == "interval" else str(extra) for name, extra in extras.items()]
+        _show("\n\n".join([str(report), *sections]) + "\n")
 
     for part in report.parts():
         figure = part.scalars()["map"]
@@ -75,6 +73,13 @@ def _run(options: dict[str, Any]) -> int:
             print(f"lightning-map: {part.key_prefix}map is {figure:.6f}, under {minimum:g}", file=sys.stderr)
             return BELOW_MINIMUM
     return 0
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough; --fail-under must still be checked
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _for_the_terminal(warning: str) -> str:
@@ -138,7 +143,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("reading").add_argument
     add("--truth-format", choices=_FORMATS, help="where the path does not tell")
     add("--prediction-format", choices=_FORMATS, help="likewise; voc and dota have a file for each class")
-    add("--box-format", choices=("xyxy", "xywh", "cxcywh"), help="of plain text in pixels (default: xyxy)")
+    add(
+        "--box-format",
+        choices=("xyxy", "xywh", "cxcywh"),
+        help="of plain text (default: xyxy, or cxcywh if normalised)",
+    )
     add("--split", help="of a data.yaml: val (default), test or train")
     add("--names", metavar="FILE", help="the class list, as lines or YAML, for files that have only numbers")
     add("--prediction-names", metavar="FILE", help="the model's own class list; classes are then joined by name")

@@ -26,7 +26,7 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
 
             - `truth_format`, `prediction_format`: `"coco"`, `"yolo"`, `"voc"`, `"dota"` or `"text"`, where the path
               does not tell.
-            - `box_format`: of plain text in pixels; `"xyxy"` by default.
+            - `box_format`: of plain text; by default `"xyxy"`, or `"cxcywh"` if it is normalised.
             - `split`: of a `data.yaml`; `"val"` by default.
             - `names`: a class list for files that have only numbers. `prediction_names`: the predictions' own.
             - `images`: a folder of the images, for their sizes.

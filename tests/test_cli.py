@@ -70,6 +70,15 @@ def test_worst_images_carry_their_file_names(run, tmp_path):
     assert {row["image_id"] for row in worst} == set(saved.STEMS)
 
 
+def test_a_closed_pipe_does_not_hide_a_low_map(files):
+    script = "import sys; from lightning_map.cli import main; sys.exit(main())"
+    command = [sys.executable, "-u", "-c", script, *files, "--fail-under", "0.99"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "under 0.99" in process.stderr.read()
+    assert process.returncode == 1
+
+
 def test_exit_status(run, files):
     assert run(*files, "--fail-under", 0.1)[0] == 0
     status, _, errors = run(*files, "--fail-under", 0.99)
