@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_map import segments
+from lightning_map.segments import kernels
 
 # Ops whose result, or whose result's shape, the host must wait for.
 _WAITING = {"_local_scalar_dense", "nonzero", "bincount", "_unique2", "unique_consecutive", "equal", "masked_select"}
@@ -39,7 +39,7 @@ def as_on_a_gpu() -> Iterator[Counter[str]]:
         return tolist(tensor)
 
     with (
-        patch.object(segments, "on_cpu", lambda _: False),
+        patch.object(kernels, "on_cpu", lambda _: False),
         patch.object(torch.Tensor, "tolist", counted_tolist),
         _Counting(counts),
     ):

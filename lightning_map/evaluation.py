@@ -15,12 +15,11 @@ from lightning_map.engine.confusion import Confusions, confuse, confusion_rules
 from lightning_map.engine.errors import BACKGROUND_OVERLAP, CountedTruths, Verdicts, judge
 from lightning_map.engine.overlaps import Overlaps
 from lightning_map.engine.pairs import Edges
-from lightning_map.engine.records import Records, merge_rows
+from lightning_map.engine.records import ImageRows, Records, merge_rows
 from lightning_map.findings import describe
 from lightning_map.geometry import Geometry, geometry_of
 from lightning_map.identity import Replay, SeenImages, fingerprints, order_images
 from lightning_map.instances import Instances, State
-from lightning_map.segments import put
 from lightning_map.settings import Settings
 
 
@@ -97,7 +96,7 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float) -> Ex
         pooled = Assignment(instances, geometries[iou_type], confusion_rules(protocol, iou), pooled=True)
         pairs = Edges.cat(list(pooled.edges(min(BACKGROUND_OVERLAP, iou, protocol.main_threshold))))
         verdicts, truths = judge(by_class, pooled, pairs)
-        excused = put(by_class.excused(), by_class.ranking.order).bool()
+        excused = by_class.excused().bool()
         return {"verdicts": verdicts, "truths": truths, "confusions": confuse(pooled, pairs, excused, confidence)}
 
     image_ids, warnings, parts = _on_all_ranks(job, inspect, [iou_type], f"examine {iou_type} {confidence} {iou}")
@@ -141,12 +140,14 @@ def _on_all_ranks(
 
 
 def _merge(parts: list[Any], slots: list[Tensor], images: int) -> Any:
-    if isinstance(parts[0], dict):
-        return {name: _merge([part[name] for part in parts], slots, images) for name in parts[0]}
-    return (Records.merge if isinstance(parts[0], Records) else merge_rows)(parts, slots, images)
+    if isinstance(parts[0], ImageRows):
+        return merge_rows(parts, slots, images)
+    if isinstance(parts[0], Records):
+        return Records(**_merge(list(map(vars, parts)), slots, images))
+    return {name: _merge([part[name] for part in parts], slots, images) for name in parts[0]}
 
 
 def _note(findings: Counter[str], assignment: Assignment) -> None:
     """Keep the largest count of any assignment, as they all see the same detections."""
-    broken = 0 if assignment.broken is None else int(assignment.broken.count_nonzero())
-    findings |= Counter(not_finite=broken, cut=assignment.ranking.cut)
+    flags = {"not_finite": assignment.broken, "cut": assignment.groups.cut}
+    findings |= Counter({name: int(flag.count_nonzero()) for name, flag in flags.items() if flag is not None})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.fields import join, widen
-from lightning_map.segments import Table, owners
+from lightning_map.segments import Table, offsets, owners
 
 State = Mapping[str, list[Tensor]]
 
@@ -58,6 +58,8 @@ class Instances:
         self.most_detections = int(counts[:, 0].max()) if counts.numel() else 0
         counts = counts.to(device)
         self.image_count = counts.shape[0]
+        #: `[images + 1]`: where each image's detections start.
+        self.detection_starts = offsets(counts[:, 0])
         self.image_ids = self.column("image_id") if any(map(Tensor.numel, state["image_id"])) else counts[:0, 0]
 
         scores = widen(self.column("pred_scores"))

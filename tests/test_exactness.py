@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_map import MeanAveragePrecision, segments
+from lightning_map import MeanAveragePrecision
 from lightning_map.engine import matching, pairs
 from lightning_map.engine.lanes import Lanes
+from lightning_map.segments import kernels
 from tests.coco_reference import assert_same_arrays, run_pycocotools
 from tests.scenes import assert_identical, computed, filled, image, quietly, tied_scene
 
@@ -17,20 +18,19 @@ def assert_same_per_detection(metric, evaluator):
     """Each detection is a hit, a false positive or ignored in each lane, as in `evalImgs`."""
     records = quietly(metric._evaluation).by_class["bbox"]
     lanes = Lanes(metric._settings.rules["bbox"], records.device)
-    every_lane = torch.arange(lanes.count, device=records.device)
-    hit, ignored = torch.zeros(2, lanes.count, len(records.detections), dtype=torch.bool, device=records.device)
-    hit[:, records.matches.place] = lanes.flags(lanes.bytes_of(records.matches.hits), every_lane).bool()
-    ignored[:, records.matches.place] = lanes.flags(lanes.bytes_of(records.matches.ignored), every_lane).bool()
-    ignored |= lanes.area_flags(records.detections.excused).bool().repeat_interleave(lanes.thresholds, 0) & ~hit
-    labels = records.classes[records.class_indices()]
+    found = records.detections
+    lane_outcomes = [
+        [torch.stack(records.outcomes(lanes, threshold, area)) for threshold in range(lanes.thresholds)]
+        for area in range(lanes.areas)
+    ]
+    outcomes = [torch.stack(in_area, 1).cpu().numpy() for in_area in lane_outcomes]
     for entry in filter(None, evaluator.evalImgs):
-        group = (labels == entry["category_id"]) & (records.detections.image == entry["image_id"])
-        places = group.nonzero()[: len(entry["dtIds"]), 0]
-        first = evaluator.params.areaRng.index(entry["aRng"]) * lanes.thresholds
-        rows = slice(first, first + lanes.thresholds)
+        group = ((found.label == entry["category_id"]) & (found.image == entry["image_id"])).nonzero()[:, 0]
+        by_score = group[found.score[group].argsort(descending=True, stable=True)][: len(entry["dtIds"])].tolist()
+        hit, counted = outcomes[evaluator.params.areaRng.index(entry["aRng"])][..., by_score]
         skipped = entry["dtIgnore"].astype(bool)
-        np.testing.assert_array_equal(ignored[rows, places].cpu(), skipped)
-        np.testing.assert_array_equal(hit[rows, places].cpu(), (entry["dtMatches"] > 0) & ~skipped)
+        np.testing.assert_array_equal(counted, ~skipped)
+        np.testing.assert_array_equal(hit, (entry["dtMatches"] > 0) & ~skipped)
 
 
 def check(preds, target, device, params=None, **arguments):
@@ -72,8 +72,8 @@ def test_rounds_agree_with_the_walk(seed, most_left, device, monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_chunks_change_nothing(seed, device, monkeypatch):
     monkeypatch.setattr(pairs, "_CROWDED", seed % 2 * 100)
-    monkeypatch.setattr(segments, "CPU_CHUNK", 16)
-    monkeypatch.setattr(segments, "GPU_CHUNK", 16)
+    monkeypatch.setattr(kernels, "CPU_CHUNK", 16)
+    monkeypatch.setattr(kernels, "GPU_CHUNK", 16)
     check(*tied_scene(seed, most=30), device)
 
 

@@ -9,10 +9,11 @@ import torch
 from shapely.geometry import Polygon
 from torchvision.ops import box_convert
 
-from lightning_map import MeanAveragePrecision, segments
+from lightning_map import MeanAveragePrecision
 from lightning_map.formats.segmentations import compress
 from lightning_map.geometry.run_lengths import read_run_lengths
 from lightning_map.geometry.strips import from_dense, to_dense
+from lightning_map.segments import kernels
 from tests.coco_reference import assert_same_arrays, encode, run_pycocotools
 from tests.scenes import assert_identical, computed, filled, tied_scene
 
@@ -44,7 +45,7 @@ class TestMasks:
     @pytest.mark.parametrize("seed", range(20))
     def test_equal_to_pycocotools(self, seed, device, monkeypatch):
         if seed % 4 == 0:
-            monkeypatch.setattr(segments, "CPU_CHUNK", 256)
+            monkeypatch.setattr(kernels, "CPU_CHUNK", 256)
         preds, target = mask_scene(seed)
         ranges = {"small": (0, 100), "large": (100, 400)}
         thresholds = [0.0, 0.3, 0.5] if seed % 3 == 0 else np.linspace(0.5, 0.95, 10)

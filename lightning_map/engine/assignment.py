@@ -7,28 +7,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_map.engine.groups import Groups
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.matching import match
 from lightning_map.engine.pairs import Edges, find_edges
-from lightning_map.engine.ranking import Ranking
-from lightning_map.engine.records import DetectionRecords, MatchRecords, Records, TruthRecords
+from lightning_map.engine.records import MATCHED, DetectionRecords, MatchRecords, Records, TruthRecords
 from lightning_map.geometry import Geometry
 from lightning_map.instances import CheckedClasses, Instances
 from lightning_map.protocols import Protocol
-from lightning_map.segments import Table, expand, mark, offsets, put, run_starts, sort, take, where
+from lightning_map.segments import Table, count_before, expand, mark, take, where
 
 
 @dataclass(frozen=True)
 class Matches(Table):
-    """A detection's row, a truth, and the words `[n, W]` of the lanes in which they match."""
+    """A detection, a truth, and the words `[n, W]` of the lanes in which they match."""
 
-    row: Tensor
+    detection: Tensor
     truth: Tensor
     lanes: Tensor
 
 
 class Assignment:
-    """One ranking of the detections, and what the protocol makes of each truth. The flags are `Ranking`'s."""
+    """One grouping of the detections, and what the protocol makes of each truth. The flags are those of `Groups`."""
 
     def __init__(
         self, instances: Instances, geometry: Geometry, protocol: Protocol, pooled: bool = False, complete: bool = False
@@ -38,7 +38,7 @@ class Assignment:
         self.protocol = protocol
         self.pooled = pooled
         self.lanes = Lanes(protocol, instances.device)
-        self.ranking = Ranking(instances, protocol, pooled, complete or protocol.federated)
+        self.groups = Groups(instances, protocol, pooled, complete or protocol.federated)
         self.broken = geometry.broken
         if instances.has_unscored:
             unscored = instances.detections.score == -math.inf
@@ -64,66 +64,69 @@ class Assignment:
     def edges(self, least: float, with_broken: bool = False) -> Iterator[Edges]:
         """The pairs that overlap by `least` or more, for some whole images at a time."""
         truth_image = self.instances.truths.image
-        for edges in find_edges(self.ranking, self.geometry, truth_image, self.usable, self.region, least):
+        for edges in find_edges(self.groups, self.geometry, truth_image, self.usable, self.region, least):
             if self.broken is not None and not with_broken:
-                edges = edges.filter(~take(self.broken, take(self.ranking.grouped.detection, edges.row)))
+                edges = edges.filter(~take(self.broken, take(self.groups.detection, edges.row)))
             yield edges
 
     def match(self, blocks: Iterable[Edges] | None = None) -> Matches:
         """Match the given edges, or by default all that pass the lowest threshold."""
         found = []
         for block in self.edges(min(self.protocol.least_overlaps)) if blocks is None else blocks:
-            edges, matched = match(block, self.lanes, self.ignored, self.reusable, self.ranking.truth_start)
-            found.append(Matches(edges.row, edges.truth, matched).filter(matched.amax(1)))
+            edges, matched = match(block, self.lanes, self.ignored, self.reusable, self.groups.truth_start)
+            won = where(matched.amax(1))
+            found.append(
+                Matches(take(self.groups.detection, take(edges.row, won)), take(edges.truth, won), take(matched, won))
+            )
         return Matches.cat(found)
 
     def records(self, matches: Matches) -> Records:
         """What the curves need of the matches."""
-        ranking, instances = self.ranking, self.instances
-        place, order = sort(take(ranking.grouped.place, matches.row).int())
-        first = run_starts(place)
-        places, row = take(place, where(first)).long(), put(first.cumsum(0) - 1, order)
-        ignored = matches.lanes & self.lanes.of_areas(take(self.ignored, matches.truth))
+        found, true = self.instances.detections, self.instances.truths
+        is_matched = mark(matches.detection, len(found))
+        matched, record = (
+            where(is_matched),
+            count_before(is_matched, matches.detection)[:, None].expand_as(matches.lanes),
+        )
+        ignored = self.lanes.of_areas(take(self.ignored, matches.truth))
         # A detection wins each lane at most once, so the sum of its matches' words is their union.
-        hits, ignored = (
-            torch.stack([torch.zeros_like(places).scatter_add_(0, row, word) for word in words.unbind(1)], 1)
-            for words in (matches.lanes ^ ignored, ignored)
+        won, hits = (
+            words.new_zeros(matched.shape[0], words.shape[1]).scatter_add_(0, record, words)
+            for words in (matches.lanes, matches.lanes & ~ignored[:, None])
         )
-        score = take(instances.detections.score, ranking.order)
+        excused = self.excused()
+        false = won.bitwise_not_().bitwise_and_(self.lanes.of_areas(~take(excused, matched))[:, None])
+        found_label, true_label = (
+            torch.zeros_like(side.label) if self.pooled else side.label for side in (found, true)
+        )
         return Records(
-            ranking.classes.labels,
-            offsets(ranking.classes.detection_counts),
-            DetectionRecords(ranking.image, score, ranking.rank, self.excused()),
-            MatchRecords(places, hits, ignored),
-            TruthRecords(instances.truths.image, ranking.classes.of_truth, self.ignored),
+            DetectionRecords(
+                found.image, found_label, found.score, self.groups.rank, excused.index_fill_(0, matched, MATCHED)
+            ),
+            MatchRecords(take(found.image, matched), hits, false),
+            TruthRecords(true.image, true_label, self.ignored),
         )
-
-    def outcomes(self, matches: Matches) -> tuple[Tensor, Tensor]:
-        """`[N]` each, in input order and in the first lane: true positives, and true or false positives."""
-        hit, counted = self.records(matches).outcomes(self.lanes, 0)
-        return put(hit, self.ranking.order), put(counted, self.ranking.order)
 
     def excused(self) -> Tensor:
-        """`[N]`, by place: bit `a` is set where a detection that matches nothing is no false positive in range `a`."""
-        ranking, areas = self.ranking, self.geometry.detection_areas
-        excused = take(self.lanes.outside(areas), ranking.order)
-        if ranking.cut:
-            excused.masked_fill_(ranking.rank >= self.protocol.caps[-1], self.lanes.all_areas)
+        """`[N]`: bit `a` is set where a detection that matches nothing is no false positive in area range `a`."""
+        areas = self.geometry.detection_areas
+        excused = self.lanes.outside(areas)
+        if self.groups.cut is not None:
+            excused.masked_fill_(self.groups.cut, self.lanes.all_areas)
         if self.instances.checked is not None and not self.pooled:
-            unverified = self._unverified(self.instances.checked) | take(areas <= 0, ranking.order)
-            excused.masked_fill_(unverified, self.lanes.all_areas)
+            excused.masked_fill_(self._unverified(self.instances.checked) | (areas <= 0), self.lanes.all_areas)
         return excused
 
     def _unverified(self, checked: CheckedClasses) -> Tensor:
-        """`[N]`, by place: detections of a class that nobody searched their image for, or not to the end."""
-        ranking = self.ranking
+        """`[N]`: detections of a class that nobody searched their image for, or not to the end."""
+        groups, image = self.groups, self.instances.detections.image
 
         def within(start: Tensor, count: Tensor) -> Tensor:
             # Each run once, however many objects name it.
-            length = start.new_zeros(len(ranking.grouped) + 1).scatter_reduce_(0, start, count, "amax")
+            length = start.new_zeros(groups.detection.shape[0] + 1).scatter_reduce_(0, start, count, "amax")
             start = where(length)
-            return mark(take(ranking.grouped.place, expand(start, take(length, start))[1]), ranking.order.shape[0])
+            return mark(take(groups.detection, expand(start, take(length, start))[1]), image.shape[0])
 
-        present = within(ranking.truth_start, ranking.truth_count * self.usable)
-        searched = present | within(*ranking.runs_of(checked.negative)) | ~take(checked.listed, ranking.image)
-        return ~searched | within(*ranking.runs_of(checked.not_exhaustive))
+        negative, not_exhaustive = (within(*runs) for runs in groups.checked)
+        present = within(groups.truth_start, groups.truth_count * self.usable)
+        return ~(present | negative | ~take(checked.listed, image)) | not_exhaustive

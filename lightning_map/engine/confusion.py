@@ -35,14 +35,14 @@ def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
 
 def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float) -> Confusions:
     """`pooled` follows `confusion_rules`, and `pairs` include its edges. `excused` `[N]` are never false alarms."""
-    detections, truths, of_row = pooled.instances.detections, pooled.instances.truths, pooled.ranking.grouped.detection
+    detections, truths, of_row = pooled.instances.detections, pooled.instances.truths, pooled.groups.detection
     confident, counts = detections.score > confidence, pooled.ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
     matches = pooled.match([pairs.filter(take(take(confident, of_row), pairs.row) & close)])
-    alarms = detections.filter(confident & ~mark(take(of_row, matches.row), len(detections)) & ~excused)
+    alarms = detections.filter(confident & ~mark(matches.detection, len(detections)) & ~excused)
     misses = truths.filter(counts & ~mark(matches.truth, len(truths)))
     matches = matches.filter(take(counts, matches.truth))
-    found = detections.select(take(of_row, matches.row))
+    found = detections.select(matches.detection)
 
     def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:
         flags = torch.tensor(present, device=image.device).expand(image.shape[0], 2)

@@ -7,34 +7,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.engine.lanes import Lanes
-from lightning_map.engine.records import Records
-from lightning_map.segments import chunk_size, repeat, run_starts, take, where
+from lightning_map.engine.lanes import spread_bits
+from lightning_map.engine.ranking import Ranking
+from lightning_map.segments import chunk_size, count_before, in_each_row, repeat, take, where
+
+# One int64 counts the true positives in its low half and all positives in its high half.
+_HALF = 32
+_ONE_OF_EACH = 1 << _HALF | 1
 
 
 @dataclass(frozen=True)
 class Curves:
-    """The curves of `L` lanes and `K` classes, back to back. Each of the `H` points is a true positive."""
+    """The curves of `T` thresholds, `A` area ranges and `K` classes, back to back. Each of the `H` points is a hit."""
 
-    #: `[L]`: the area range of each lane.
-    area: Tensor
-    #: `[L, K]` each: the true and the false positives in the whole of each curve.
+    #: `[T, A, K]` each: the hits, and the true and false positives, in the whole of each curve.
     found: Tensor
-    false: Tensor
-    #: `[L * K + 1]`: where each curve's points start.
+    kept: Tensor
+    #: `[T * A * K + 1]`: where each curve's points start.
     starts: Tensor
-    #: `[H]` each: the true positives up to the point, the true and false positives up to it, and its cell in an
-    #: `[L, M]` grid of the matches.
+    #: `[H]` each: the hits, and the true and false positives, up to the point.
     hits: Tensor
     positives: Tensor
+    #: `[H]`: each point's cell in a `[T, S]` grid of steps. `[S - 1]`: each step's in an `[A, N]` grid of places.
     cell: Tensor
+    step_cell: Tensor
+
+    def places(self, detections: int) -> Tensor:
+        """`[H]`: the place of each point among the `detections`."""
+        return take(pad(self.step_cell, (1, 0)), self.cell % (self.step_cell.shape[0] + 1)) % max(1, detections)
 
     def spread(self, values: Tensor) -> Tensor:
-        """`[H]`: each curve's one of `values` `[L, K]`, at all of its points."""
-        return repeat(values.reshape(-1), self.starts.diff(), self.hits.shape[0])
+        """`[H]`: each curve's one of `values` `[T, A, K]` or `[A, K]`, at all of its points."""
+        return repeat(values.expand(self.found.shape).reshape(-1), self.starts.diff(), self.hits.shape[0])
 
     def total(self, values: Tensor) -> Tensor:
-        """`[L, K]`: the sum of `values` `[H]` over each curve."""
+        """`[T, A, K]`: the sum of `values` `[H]` over each curve."""
         if not values.numel():
             return values.new_zeros(self.found.shape)
         return torch.segment_reduce(values, "sum", offsets=self.starts, unsafe=True).view(self.found.shape)
@@ -47,56 +54,67 @@ class Curves:
         """`[H]`: the best precision at each point or later in its curve."""
         # One running maximum serves all curves, if the curve sits above the precision in an integer key.
         scale = 1 << (61 - self.found.numel().bit_length())
-        curve = torch.arange(self.found.numel(), device=self.found.device).mul_(2 * scale)
+        curve = torch.arange(self.found.numel(), device=self.found.device).mul_(2 * scale).view_as(self.found)
         precision = self.precision()
         key = (precision * scale).long().sub_(self.spread(curve))
         return take(precision.flip(0), key.flip(0).cummax(0).indices).flip(0)
 
 
-def trace(records: Records, lanes: Lanes, wanted: range, peaks_only: bool = False) -> Iterator[Curves]:
-    """The curves of the `wanted` lanes, in order, some lanes at a time.
+def trace(ranking: Ranking, thresholds: range, peaks_only: bool = False) -> Iterator[Curves]:
+    """The curves of the given thresholds, in order, some thresholds at a time.
 
-    `peaks_only` keeps just the last of consecutive true positives: precision rises up to it, so it has their envelope.
+    `peaks_only` may leave out a hit that is followed by another: precision rises, so the later one has their envelope.
     """
-    matches = records.matches
-    if_unmatched, at_class, counted = _false_if_unmatched(records, lanes)
-    class_starts = torch.searchsorted(matches.place, records.class_starts)
-    hit_bytes, match_bytes = lanes.bytes_of(matches.hits), lanes.bytes_of(matches.hits | matches.ignored)
-
-    size = max(1, 2 * chunk_size(counted) // max(1, len(matches)))
-    for chunk in torch.arange(wanted.start, wanted.stop, device=records.device).split(size):
-        area = chunk // lanes.thresholds
-        # Column `m` of these has the false positives before match `m`: those if nothing matched, less those that did.
-        spared = pad(lanes.flags(match_bytes, chunk).bitwise_and_(take(counted, area)), (1, 0))
-        spared = spared.cumsum(1, dtype=torch.int32)
-        before_class = take(at_class, area) - spared.index_select(1, class_starts)
-        before_match = take(if_unmatched, area).sub_(spared[:, :-1])
-
-        cell = where(lanes.flags(hit_bytes, chunk).view(torch.bool).view(-1))
-        first_cells = torch.arange(chunk.shape[0], device=chunk.device)[:, None] * len(matches) + class_starts[:-1]
-        first_hits = pad(torch.searchsorted(cell, first_cells.view(-1)), (0, 1), value=cell.shape[0])
-        false = take(before_match.view(-1), cell)
-        if peaks_only:
-            point = where(run_starts(pad(false, (0, 1))).index_fill_(0, first_hits, True)[1:])
-            false, cell, starts = take(false, point), take(cell, point), torch.searchsorted(point, first_hits)
-        else:
-            point, starts = torch.arange(cell.shape[0], device=cell.device), first_hits
-
-        sizes = starts.diff()
-        hits = point.sub_(repeat(first_hits[:-1] - 1, sizes, point.shape[0])).int()
-        positives = false.sub_(repeat(before_class[:, :-1].reshape(-1), sizes, point.shape[0])).add_(hits)
-        false_totals = before_class.diff()
-        yield Curves(area, first_hits.diff().view_as(false_totals), false_totals, starts, hits, positives, cell)
+    for word, bits in ranking.lanes.words_of(thresholds):
+        steps = _Steps(ranking, word)
+        points = steps.peaks() if peaks_only else steps.outcomes
+        size = max(1, 2 * chunk_size(points) // points.shape[0])
+        for first in range(0, len(bits), size):
+            yield steps.curves(points, bits[first : first + size])
 
 
-def _false_if_unmatched(records: Records, lanes: Lanes) -> tuple[Tensor, Tensor, Tensor]:
-    """If nothing matched: the false positives before each match `[A, M]`, those before each class `[A, K + 1]`, and
-    whether each match `[A, M]` would be one.
+class _Steps:
+    """Where the curves of one word's thresholds can part: at a match, in an area range in which it is a positive.
+
+    All other detections are alike at every threshold, and are only counted. Steps go by area range and then by place,
+    after one that is empty.
     """
-    marks = torch.cat([records.matches.place, records.class_starts])
-    counted = pad(~records.detections.excused, (1, 0))
-    before = [
-        take((counted >> area).bitwise_and_(1).cumsum(0, dtype=torch.int32), marks) for area in range(lanes.areas)
-    ]
-    at_match, at_class = torch.stack(before).split([len(records.matches), records.class_starts.shape[0]], 1)
-    return at_match, at_class, lanes.area_flags(take(counted[1:], records.matches.place))
+
+    def __init__(self, ranking: Ranking, word: int) -> None:
+        lanes, places = ranking.lanes, ranking.order.shape[0]
+        self.shape = (lanes.areas, ranking.classes.shape[0])
+        hits, false = ranking.matches.hits[:, word], ranking.matches.false[:, word]
+        outcomes = lanes.by_area(hits).add_(lanes.by_area(hits | false), alpha=1 << _HALF).view(-1)
+        step = where(outcomes)
+        #: `[S]`: the thresholds at which each step is a hit, and in the high half those at which it is a positive.
+        self.outcomes = pad(take(outcomes, step), (1, 0))
+
+        self.cell = cell = take(in_each_row(ranking.place, lanes.areas, places).view(-1), step)
+        class_cell = in_each_row(ranking.class_starts[:-1], lanes.areas, places).view(-1)
+        class_cell = pad(class_cell, (0, 1), value=lanes.areas * places)
+        #: `[A * K + 1]`: the step before each class's first.
+        self.before_class = torch.searchsorted(cell, class_cell)
+        others = count_before(lanes.inside(ranking.excused).view(-1), torch.cat([class_cell, class_cell[:1], cell]))
+        #: `[A * K + 1]` and `[S]`, in the high half: the other false positives before each class and each step.
+        self.others_at_class, self.others = (others << _HALF).split([class_cell.shape[0], self.outcomes.shape[0]])
+
+    def peaks(self) -> Tensor:
+        """`[S]`: the thresholds at which each step is a hit, and the next detection of its class is not the next."""
+        adjoins_next = (self.others == self.others.roll(-1)).index_fill_(0, self.before_class, False)
+        return self.outcomes.roll(-1).mul_(adjoins_next).bitwise_not_().bitwise_and_(self.outcomes)
+
+    def curves(self, points: Tensor, bits: range) -> Curves:
+        """The curves of the thresholds at `bits`, with a point wherever `points` `[S]` has that bit."""
+        shifts = torch.arange(bits.start, bits.stop, device=points.device).unsqueeze_(1)
+        counts = (self.outcomes >> shifts).bitwise_and_(_ONE_OF_EACH)
+        counts.view(-1).cumsum_(0)
+        at_class = counts.index_select(1, self.before_class).add_(self.others_at_class)
+
+        point = where(spread_bits(points, bits).view(-1))
+        before_curve = in_each_row(self.before_class[:-1], *counts.shape).view(-1)
+        starts = pad(torch.searchsorted(point, before_curve, right=True), (0, 1), value=point.shape[0])
+        at_point = take(counts.add_(self.others).view(-1), point)
+        at_point -= repeat(at_class[:, :-1].reshape(-1), starts.diff(), point.shape[0])
+        totals = at_class.diff().view(len(bits), *self.shape)
+        hits, positives = at_point.int(), at_point.bitwise_right_shift_(_HALF)
+        return Curves(totals.int(), totals >> _HALF, starts, hits, positives, point, self.cell)

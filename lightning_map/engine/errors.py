@@ -8,10 +8,10 @@ from torch import Tensor
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
 from lightning_map.engine.pairs import Edges
-from lightning_map.engine.ranking import Classes
-from lightning_map.engine.records import DetectionRecords, ImageRows, MatchRecords, Records, TruthRecords
+from lightning_map.engine.ranking import Ranking
+from lightning_map.engine.records import MATCHED, DetectionRecords, ImageRows, MatchRecords, Records, TruthRecords
 from lightning_map.protocols import Protocol
-from lightning_map.segments import argsort, mark, put, run_starts, take, where
+from lightning_map.segments import descending, mark, run_starts, take, where
 
 ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
 _CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _HIT, _LEFT_OUT = range(8)
@@ -49,14 +49,14 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
 
     `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `BACKGROUND_OVERLAP` up.
     """
-    detections, truths, ranking = assignment.instances.detections, assignment.instances.truths, assignment.ranking
+    detections, truths = assignment.instances.detections, assignment.instances.truths
     threshold, counts = assignment.protocol.least_overlaps[0], assignment.ignored == 0
     matches = assignment.match()
-    hit, counted = assignment.outcomes(matches)
+    hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     taken = mark(matches.truth, len(truths))
 
     pairs = pairs.filter(take(counts, pairs.truth))
-    detection = take(pooled.ranking.grouped.detection, pairs.row)
+    detection = take(pooled.groups.detection, pairs.row)
     same = take(detections.label, detection) == take(truths.label, pairs.truth)
     close = pairs.overlap >= threshold
     own_overlap, own_truth = _best(pairs, detection, where(same), len(detections))
@@ -68,14 +68,13 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     kind.index_fill_(0, take(detection, where(pairs.overlap > BACKGROUND_OVERLAP)), _BOTH)
     kind.index_fill_(0, take(detection, where(same & close & take(taken, pairs.truth))), _DUPLICATE)
     kind.masked_fill_(other_overlap >= 0, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(hit, _HIT)
-    if ranking.cut:
-        kind.masked_fill_(put(ranking.rank, ranking.order) >= assignment.protocol.caps[-1], _LEFT_OUT)
+    if assignment.groups.cut is not None:
+        kind.masked_fill_(assignment.groups.cut, _LEFT_OUT)
 
     # Of the errors that aim at one free truth, only the most confident can be repaired.
-    by_score = pooled.ranking.order
-    aiming = take(by_score, where(take(kind <= _LOCALIZATION, by_score)))
+    aiming = where(kind <= _LOCALIZATION)
     aim = torch.where(take(loose, aiming), take(own_truth, aiming), take(other_truth, aiming))
-    queue = argsort(aim, len(truths))
+    queue = descending(take(detections.score, aiming), aim, len(truths))
     aiming, aim = take(aiming, queue), take(aim, queue)
     first = where(run_starts(aim) & ~take(taken, aim))
     repaired = take(aiming, first)
@@ -121,21 +120,21 @@ def error_costs(verdicts: Verdicts, truths: CountedTruths, protocol: Protocol) -
     hits = torch.cat([hits.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
     excused = torch.cat([excused, torch.full_like(moved.kind, every_fix)])
 
-    classes = Classes.of(torch.cat([verdicts.label, moved.repaired_label]), truths.label)
-    place = where(hits)
-    words = take(hits, place).long()[:, None]
-    records = Records.ranked(
-        classes.labels,
-        classes.of_detection,
-        DetectionRecords(image, scores, torch.zeros_like(image), excused),
-        MatchRecords(place, words, torch.zeros_like(words)),
-        TruthRecords(truths.image, classes.of_truth, truths.missed.byte() << _MISSED),
-        order=torch.arange(image.shape[0], device=image.device),
+    matched = where(hits)
+    words, false = (take(bits, matched).long()[:, None] for bits in (hits, ~(hits | excused) & every_fix))
+    excused = excused.char().index_fill_(0, matched, MATCHED)
+    records = Records(
+        DetectionRecords(
+            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(hits), excused
+        ),
+        MatchRecords(take(image, matched), words, false),
+        TruthRecords(truths.image, truths.label, truths.missed.char() << _MISSED),
     )
-    scored = score(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, caps=()))
-    per_class = scored.average_precision[:, 0]
+    ranking = Ranking.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, caps=()))
+    scored = score(ranking)
+    per_class = scored.average_precision[0]
     # A class that loses all its truths to a fix still scores 0 for its false positives.
-    emptied = (scored.truths[_MISSED] == 0) & (scored.truths[-1] > 0) & (records.class_starts.diff() > 0)
+    emptied = (scored.truths[_MISSED] == 0) & (scored.truths[-1] > 0) & (ranking.class_starts.diff() > 0)
     per_class[_MISSED].masked_fill_(emptied, 0)
     means = per_class.nanmean(1)
     costs = (means[:-1] - means[-1]).clamp_(min=0)

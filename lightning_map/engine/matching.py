@@ -81,8 +81,8 @@ def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: 
         group, last_resort = take(group, truth), lanes.of_areas(take(ignored, truth))
         truth, group = truth - truth.min(), group - group.min()
         exclusive = take(is_reusable, edge).long() - 1  # all lanes, or none
-        for word, ignored_word in zip(matched.unbind(1), last_resort.unbind(1), strict=True):
-            _settle(_Offers(edge, row, truth, group, take(word, edge), ignored_word, exclusive), word)
+        for word in matched.unbind(1):
+            _settle(_Offers(edge, row, truth, group, take(word, edge), last_resort, exclusive), word)
     return edges, matched
 
 

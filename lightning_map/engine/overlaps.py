@@ -23,10 +23,10 @@ class Overlaps(ImageRows):
 
     @classmethod
     def of(cls, assignment: Assignment) -> "Overlaps":
-        ranking, truths = assignment.ranking, assignment.instances.truths
+        truths = assignment.instances.truths
         edges = Edges.cat(list(assignment.edges(0.0, with_broken=True)))
         edges = edges.select(sort(edges.row)[1])
-        label = take(ranking.classes.labels, take(ranking.classes.of_truth, edges.truth))
+        label = take(truths.label, edges.truth) * (not assignment.pooled)
         width = take(edges.row.bincount(), edges.row)
         return cls(take(truths.image, edges.truth), label, width, edges.overlap.float())
 

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import eq, ge
 
 import torch
 from torch import Tensor
 
-from lightning_map.engine.ranking import Ranking
+from lightning_map.engine.groups import Groups
 from lightning_map.geometry import Geometry
 from lightning_map.segments import (
     Table,
+    argsort,
     chunk_size,
     chunks,
+    compare,
     expand,
     ordered_bits,
     repeat,
@@ -26,7 +29,10 @@ MAX_PAIRS = 10**10
 MAX_EDGES = 2 * 10**8
 # With more pairs than this for each detection, sorting detections by `x` costs less than the pairs that it spares.
 _CROWDED = 12
-_SIGN_BITS = -0x7FFFFFFF80000000  # of two float32 in one int64
+# Four float16 move as one int64: the sign bits of all, and of the last two.
+_SIGNS, _LAST_SIGNS = (
+    int.from_bytes(signs, "little", signed=True) for signs in (b"\0\x80" * 4, b"\0" * 4 + b"\0\x80" * 2)
+)
 
 
 @dataclass(frozen=True)
@@ -39,88 +45,99 @@ class Edges(Table):
 
 
 def find_edges(
-    ranking: Ranking, geometry: Geometry, image: Tensor, usable: Tensor, region: Tensor, least: float
+    groups: Groups, geometry: Geometry, image: Tensor, usable: Tensor, region: Tensor, least: float
 ) -> Iterator[Edges]:
     """The edges with an overlap of `least` or more, for some whole images at a time, and at least once.
 
     For each of the `G` truths, `image` is its image, `usable` says whether it takes part, and `region` whether it is
     measured by the detection's share.
     """
-    size, count, found = max(1, chunk_size(image) // 4), ranking.truth_count * usable, 0
+    size, count, found = max(1, chunk_size(image) // 4), groups.truth_count * usable, 0
     cuts = [0, image.shape[0]]
     if image.shape[0] > size:
         cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
     for first, last in pairwise(cuts):
-        parts = []
-        for row, truth in _candidates(ranking, geometry, least, slice(first, last), count[first:last]):
-            overlap = geometry.overlap(take(ranking.grouped.detection, row), truth, take(region, truth), least)
-            parts.append(Edges(row, truth, overlap).filter(overlap >= least))
+        truths, parts = slice(first, last), []
+        candidates = _Candidates(groups, geometry, least, truths, count[truths], region[truths])
+        for row, truth in candidates:
+            overlap = geometry.overlap(take(groups.detection, row), truth, take(region, truth), least)
+            parts.append(Edges(row, truth, overlap).filter(compare(ge, overlap, least)))
             found += len(parts[-1])
             _check_size(found, MAX_EDGES, "that overlap")
         edges = Edges.cat(parts)
-        key = edges.row.add(edges.truth.long(), alpha=len(ranking.grouped))
-        yield edges.select(sort(key)[1]) if (key.diff() < 0).any() else edges
+        if candidates.by_x is not None:
+            key = edges.row.add((edges.truth - first).long(), alpha=groups.detection.shape[0])
+            edges = edges.select(argsort(key, (last - first) * groups.detection.shape[0]))
+        yield edges
 
 
-def _candidates(
-    ranking: Ranking, geometry: Geometry, least: float, truths: slice, count: Tensor
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The int32 `(row, truth)` of the pairs whose extent and core touch, a chunk at a time."""
-    start, rows = ranking.truth_start[truths], None
-    first, last, pairs = (
-        torch.stack([start.min(), (start + count).max(), count.sum()]).tolist() if len(start) else [0] * 3
-    )
-    start = start - first
-    cores = geometry.cores(ranking.grouped.detection[first:last], least) if least > 1e-6 and pairs else None
-    if cores is not None:
-        near, far = cores
-        low, high = _windows(geometry.truth_extents[truths], geometry.margin, least)
-        if pairs > _CROWDED * (last - first):
-            group = run_starts(ranking.grouped.group[first:last]).cumsum(0) << 32
-            widest = (far[:, 0] - near[:, 0]).nan_to_num_(0).max().clamp_(min=0)
-            rows, start, count = _sorted_by_x(group, near[:, 0], start, count, low[:, 0] - widest, high[:, 0])
-            near, far = (take(near, rows),) * 2 if near is far else (take(near, rows), take(far, rows))
-            pairs = int(count.sum())
-    _check_size(pairs, MAX_PAIRS, "to compare")
+class _Candidates:
+    """The pairs in the groups of some truths, less most of those whose core and window do not touch."""
 
-    for part, total in chunks(count, chunk_size(count), pairs):
-        truth, row = expand(start[part].int(), count[part].int(), total)
+    def __init__(
+        self, groups: Groups, geometry: Geometry, least: float, truths: slice, count: Tensor, region: Tensor
+    ) -> None:
+        start = groups.truth_start[truths]
+        first, last, pairs = (
+            torch.stack([start.min(), (start + count).max(), count.sum()]).tolist() if len(start) else [0] * 3
+        )
+        self.first_truth, self.first_row = truths.start, first
+        #: Each truth's run of rows, counted from `first_row`, in the order `by_x` if there is one.
+        self.start, self.count, self.pairs = start - first, count, pairs
+        self.by_x: Tensor | None = None
+        self.packed: tuple[Tensor, Tensor] | None = None
+
+        cores = geometry.cores(groups.detection[first:last], least) if least > 1e-6 and pairs else None
         if cores is not None:
-            inside = where(_touch(near, far, row, low[part], high[part], count[part]))
-            truth, row = take(truth, inside), take(row, inside)
-        yield (row if rows is None else take(rows, row)).add_(first), truth.add_(truths.start + part.start)
+            windows, widest = geometry.windows(truths, region, least)
+            windows = _widened(windows, geometry.margin, least)
+            if pairs > _CROWDED * (last - first):
+                self.by_x = self._narrow_by_x(groups.group[first:last], cores, windows, widest)
+                cores = take(cores, self.by_x)
+            self.packed = _packed(cores), _packed(windows.roll(2, 1))
+        _check_size(self.pairs, MAX_PAIRS, "to compare")
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The int32 `(row, truth)`, a chunk at a time."""
+        for part, total in chunks(self.count, chunk_size(self.count), self.pairs):
+            truth, row = expand(self.start[part].int(), self.count[part].int(), total)
+            if self.packed is not None:
+                cores, windows = self.packed
+                gaps = repeat(windows[part], self.count[part], total)
+                gaps.view(torch.float16).sub_(take(cores, row).view(torch.float16))
+                touching = where(compare(eq, gaps.bitwise_and_(_SIGNS), 0))
+                truth, row = take(truth, touching), take(row, touching)
+            row = row if self.by_x is None else take(self.by_x, row)
+            yield row.add_(self.first_row), truth.add_(self.first_truth + part.start)
+
+    def _narrow_by_x(self, group: Tensor, cores: Tensor, windows: Tensor, widest: Tensor) -> Tensor:
+        """The order of each group's rows by their cores' left side. Cuts each truth's run down to those in reach."""
+        widest = (cores[:, 2] - cores[:, 0]).nan_to_num_(0).max().clamp(min=0).minimum(widest).float()
+        group = run_starts(group).cumsum(0) << 32
+        keys, rows = sort(group + ordered_bits(cores[:, 0]), (int(group[-1]) >> 31) + 1 << 31)
+        own_group = take(group, self.start.clamp(max=group.shape[0] - 1))
+        self.start = torch.searchsorted(keys, own_group + ordered_bits(windows[:, 0] - 1.001 * widest))
+        last = torch.searchsorted(keys, own_group + ordered_bits(windows[:, 2]), right=True)
+        self.count = (last - self.start).clamp_(min=0).minimum(self.count)
+        self.pairs = int(self.count.sum())
+        return rows.int()
 
 
-def _windows(extents: Tensor, margin: int, least: float) -> tuple[Tensor, Tensor]:
-    """The float32 corners `[n, 2]` of `[n, 4]` extents, widened by `margin` and by more than rounding can cost."""
-    x1, y1, x2, y2 = extents.float().unbind(1)
-    low, high = torch.stack([x1, y1], 1), torch.stack([x2, y2], 1)
-    slack = low.abs().add_(high.abs()).mul_(1e-5 / least).add_(margin)
-    return low - slack, high + slack
+def _widened(windows: Tensor, margin: int, least: float) -> Tensor:
+    """`[n, 4]` windows in float32, widened by `margin` and by more than rounding can cost."""
+    windows = windows.float()
+    slack = windows.abs().sum(1, keepdim=True).mul_(1e-5 / least).add_(margin)
+    return windows.addcmul(slack, windows.new_tensor([-1, -1, 1, 1]))
 
 
-def _sorted_by_x(
-    group: Tensor, x: Tensor, start: Tensor, count: Tensor, low: Tensor, high: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Sort each group's rows by `x`, and cut each truth's run down to its window: `(rows, start, count)`."""
-    keys, rows = sort(group + ordered_bits(x))
-    own_group = take(group, start.clamp(max=group.shape[0] - 1))
-    first = torch.searchsorted(keys, own_group + ordered_bits(low))
-    last = torch.searchsorted(keys, own_group + ordered_bits(high), right=True)
-    return rows.int(), first, (last - first).clamp_(min=0).minimum(count)
+def _packed(corners: Tensor) -> Tensor:
+    """`[n]` int64 from `[n, 4]` float32, which it overwrites: four float16, with the last two negated.
 
-
-def _touch(near: Tensor, far: Tensor, row: Tensor, low: Tensor, high: Tensor, count: Tensor) -> Tensor:
-    """Whether `near <= high` and `low <= far` on both axes, for the cores at `row` and `count` copies of each window.
-
-    For speed, each float32 point moves as one int64, and the signs of the differences are tested together.
+    A core touches a window whose corners are swapped unless one of its four is the greater. Rounding keeps the order
+    of numbers, so it lets a few more pairs through and loses none.
     """
-    below, above = (repeat(corner.view(-1).view(torch.int64), count, row.shape[0]) for corner in (low, high))
-    points = take(near.view(-1).view(torch.int64), row)
-    above.view(torch.float32).sub_(points.view(torch.float32))
-    points = points if near is far else take(far.view(-1).view(torch.int64), row)
-    points.view(torch.float32).sub_(below.view(torch.float32))
-    return points.bitwise_or_(above).bitwise_and_(_SIGN_BITS).bool().logical_not_()
+    largest = torch.finfo(torch.float16).max
+    return corners.clamp_(-largest, largest).half().view(-1).view(torch.int64).bitwise_xor_(_LAST_SIGNS)
 
 
 def _check_size(pairs: int, limit: int, which: str) -> None:

@@ -1,127 +1,87 @@
-"""Put detections in the two orders that the engine needs.
+"""Rank the records of all processes: by class, then by descending score, then by image and input order.
 
-- *Ranked*: by class, then by descending score, then by input order. A position in it is a detection's *place*.
-- *Grouped*: by image, then as ranked. A *group*, the detections of one class in one image, is one run of it, and a
-  position in it is a *row*.
+A position in this order is a detection's *place*.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import eq
 
-import torch
 from torch import Tensor
 
-from lightning_map.instances import Instances, Objects
+from lightning_map.engine.labels import number_labels
+from lightning_map.engine.lanes import Lanes
+from lightning_map.engine.records import MATCHED, MatchRecords, Records
 from lightning_map.protocols import Protocol
-from lightning_map.segments import (
-    Table,
-    descending,
-    find_runs,
-    mark,
-    owners,
-    put,
-    run_bounds,
-    run_positions,
-    sort,
-    take,
-    where,
-)
+from lightning_map.segments import compare, count_before, descending, expand, in_each_row, offsets, owners, take, where
 
 
 @dataclass(frozen=True)
-class Classes:
-    """The `K` labels seen, ascending, and each object's int32 index into them."""
-
-    labels: Tensor
-    of_detection: Tensor
-    of_truth: Tensor
-    detection_counts: Tensor
+class Ranking:
+    records: Records
+    lanes: Lanes
+    #: `[K]` labels seen on either side, ascending, and the `[K + 1]` places at which their detections start.
+    classes: Tensor
+    class_starts: Tensor
+    #: `[N]` each: the detection at each place, and its `excused`.
+    order: Tensor
+    excused: Tensor
+    #: `[M]` each: the ascending places of the detections that match, and their records.
+    place: Tensor
+    matches: MatchRecords
+    #: `[G]`: each truth's index into `classes`.
+    truth_class: Tensor
 
     @classmethod
-    def of(cls, found: Tensor, true: Tensor) -> "Classes":
-        """From the detections' and the truths' labels."""
-        ends = [end for labels in (found, true) if labels.numel() for end in labels.aminmax()]
-        values = torch.stack(ends).tolist() if ends else [0]
-        if min(values) < 0 or max(values) > found.numel() + true.numel() + 4096:
-            labels, index = torch.cat([found, true]).unique(return_inverse=True)
-            of_detection, of_truth = index.int().split([found.numel(), true.numel()])
-            return cls(labels, of_detection, of_truth, of_detection.bincount(minlength=labels.numel()))
-        counts = found.bincount(minlength=max(values) + 1)
-        seen = counts.bool().index_fill_(0, true, True)
-        index, labels = seen.cumsum(0, dtype=torch.int32) - 1, where(seen)
-        return cls(labels, take(index, found), take(index, true), take(counts, labels))
+    def of(cls, records: Records, protocol: Protocol) -> "Ranking":
+        detections = records.detections
+        labels, (found, true) = number_labels(detections.label, records.truths.label)
+        counts = found.bincount(minlength=labels.shape[0])
+        is_seen = counts.bool().index_fill_(0, true, True)
+        seen = where(is_seen)
 
-    def __len__(self) -> int:
-        return self.labels.shape[0]
-
-
-@dataclass(frozen=True)
-class Grouped(Table):
-    group: Tensor
-    detection: Tensor
-    place: Tensor
-
-
-class Ranking:
-    """Both orders of one process's detections.
-
-    With `pooled`, all objects are of one class. Unless it is `complete`, a group that has no truth and is within the
-    cap may be left out of `grouped`, and its detections then have rank 0.
-    """
-
-    def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
-        detections, truths, images = instances.detections, instances.truths, instances.image_count
-        labels = (detections.label, truths.label)
-        self.classes = classes = Classes.of(*(map(torch.zeros_like, labels) if pooled else labels))
-        self._groups = images * len(classes)
-        cap = protocol.caps[-1] if protocol.caps and instances.most_detections > protocol.caps[-1] else None
-
-        #: `[N]`: the detection at each place, and its image.
-        self.order = descending(detections.score, classes.of_detection, len(classes))
-        self.image = take(detections.image, self.order)
-        group = self._group(self.image, owners(classes.detection_counts.int(), len(detections)))
-        truth_group = self._group(truths.image, classes.of_truth)
-        if complete:
-            place = torch.arange(len(detections), device=group.device)
-        else:
-            place = self._places_that_matter(group, truth_group, cap)
-        group, place = sort(take(group, place), place)
-        self._bounds = run_bounds(group)
-        self.grouped = Grouped(group, take(self.order, place), place)
-
-        #: `[N]`: at each place, how many detections come before it in the count towards the cap, up to the cap.
-        most = protocol.caps[-1] if protocol.caps else 0
-        self.rank = torch.zeros_like(self.image, dtype=torch.uint8 if most < 256 else torch.int32)
-        if most and not protocol.cap_per_image:
-            self.rank.scatter_(0, place, run_positions(group, self._bounds).clamp_(max=most).to(self.rank.dtype))
-        elif cap or len(protocol.caps) > 1:
-            by_image = descending(detections.score, detections.image, images)
-            self.rank.copy_(take(put(run_positions(detections.image).clamp_(max=most), by_image), self.order))
-        #: How many detections are beyond the cap. They are not in `grouped`.
-        self.cut = int((self.rank == cap).count_nonzero()) if cap else 0
-        if cap and self.cut:
-            self.grouped = self.grouped.filter(take(self.rank, place) < cap)
-            self._bounds = run_bounds(self.grouped.group)
-
-        #: `[G]`: the run of `grouped` that shares each truth's image and class.
-        self.truth_start, self.truth_count = find_runs(self.grouped.group, self._bounds, truth_group)
-
-    def runs_of(self, objects: Objects) -> tuple[Tensor, Tensor]:
-        """`(start, count)` of the run of `grouped` that shares each object's image and label."""
-        labels = self.classes.labels
-        index, known = find_runs(labels, run_bounds(labels), objects.label)
-        start, count = find_runs(self.grouped.group, self._bounds, self._group(objects.image, index))
-        return start, count * known
-
-    def _group(self, image: Tensor, class_index: Tensor) -> Tensor:
-        return class_index.to(torch.int32 if self._groups < 1 << 31 else torch.int64).add(
-            image, alpha=len(self.classes)
+        order = descending(detections.score, found, labels.shape[0])
+        excused = take(detections.excused, order)
+        place = where(compare(eq, excused, MATCHED))
+        matches = records.matches.select(count_before(detections.matched, take(order, place)))
+        classes, class_starts, truth_class = (
+            take(labels, seen),
+            offsets(take(counts, seen)),
+            take(offsets(is_seen), true),
+        )
+        return cls(
+            records, Lanes(protocol, records.device), classes, class_starts, order, excused, place, matches, truth_class
         )
 
-    def _places_that_matter(self, group: Tensor, truth_group: Tensor, cap: int | None) -> Tensor:
-        """The places in groups that have a truth or exceed the cap, and in a few that share a hash with one."""
-        slots = 1 << min(self._groups, 2 * group.shape[0]).bit_length()
-        slot = group & (slots - 1)
-        matters = mark(truth_group & (slots - 1), slots)
-        if cap:
-            matters |= slot.bincount(minlength=slots) > cap
-        return where(take(matters, slot))
+    @cached_property
+    def truth_counts(self) -> Tensor:
+        """`[A, K]`: the truths that count."""
+        areas, classes = self.lanes.areas, self.classes.shape[0]
+        cells, counts = in_each_row(self.truth_class, areas, classes), self.lanes.inside(self.records.truths.ignored)
+        return (
+            cells.new_zeros(areas * classes)
+            .scatter_add_(0, cells.view(-1), counts.view(-1).long())
+            .view(areas, classes)
+        )
+
+    def headline(self) -> "Ranking":
+        """With only what the figures over all sizes need."""
+        protocol = replace(self.lanes.protocol, area_ranges=self.lanes.protocol.area_ranges[:1], caps=())
+        return replace(self, lanes=Lanes(protocol, self.lanes.device, self.lanes.per_word))
+
+    def repeated(self, times: Tensor) -> "Ranking":
+        """As if image `i` had been seen `times[i]` times."""
+        copies = take(take(times, self.records.detections.image), self.order)
+        first_copy, original = offsets(copies), owners(copies)
+        match, place = expand(take(first_copy, self.place), take(copies, self.place).long())
+        truth = owners(take(times, self.records.truths.image))
+        return replace(
+            self,
+            records=replace(self.records, truths=self.records.truths.select(truth)),
+            class_starts=take(first_copy, self.class_starts),
+            order=take(self.order, original),
+            excused=take(self.excused, original),
+            place=place,
+            matches=self.matches.select(match),
+            truth_class=take(self.truth_class, truth),
+        )

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.engine.lanes import Lanes
-from lightning_map.engine.records import Records
+from lightning_map.engine.ranking import Ranking
 from lightning_map.segments import descending, offsets, owners, run_starts, take, where
 
 GRID_POINTS = 1000
@@ -16,17 +15,18 @@ _FIXED_POINT = 1 << 40  # sums of F1 in integers do not depend on their order
 class Sweep:
     """The true and false positives of `K` classes, each class by descending score."""
 
-    def __init__(self, records: Records, lanes: Lanes, threshold: int) -> None:
-        hit, counted = records.outcomes(lanes, threshold)
-        place = where(counted)
-        self.truths = records.truth_counts(lanes)[0]
-        self.starts = torch.searchsorted(place, records.class_starts)
+    def __init__(self, ranking: Ranking, threshold: int) -> None:
+        hit, counted = ranking.records.outcomes(ranking.lanes, threshold)
+        place = where(take(counted, ranking.order))
+        detection = take(ranking.order, place)
+        self.truths = ranking.truth_counts[0]
+        self.starts = torch.searchsorted(place, ranking.class_starts)
         #: `[n]` each: the score and class of a positive, and the positives and hits of its class up to it.
-        self.score = take(records.detections.score, place)
+        self.score = take(ranking.records.detections.score, detection)
         self.class_index = owners(self.starts.diff().int(), place.shape[0])
         self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
         self.kept -= take(self.starts.int(), self.class_index)
-        running = pad(take(hit, place), (1, 0)).cumsum(0, dtype=torch.int32)
+        running = pad(take(hit, detection), (1, 0)).cumsum(0, dtype=torch.int32)
         self.hits = running[1:] - take(take(running, self.starts), self.class_index)
 
     def grid(self) -> Tensor:

@@ -1,5 +1,6 @@
 """What the engine needs to know about a shape."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -45,11 +46,15 @@ class Geometry(ABC):
         may be given as 0.
         """
 
-    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor] | None:
-        """Two float32 corners `[n, 2]` of the part of each detection that a truth's extent must touch, to overlap it by
-        `least`, which is above 0. For a point, return one tensor twice. `None` has the engine try every pair.
+    def cores(self, detection: Tensor, least: float) -> Tensor | None:
+        """`[n, 4]` corners, new in float32, of the part of each detection that must touch a truth's window to overlap
+        it by `least`, which is above 0. `None` has the engine try every pair.
         """
         return None
+
+    def windows(self, truths: slice, region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        """`[n, 4]` corners of the part of each truth that a core must touch, and how wide `[n]` that core can be."""
+        return self.truth_extents[truths], self.truth_extents.new_full((1,), math.inf)
 
 
 def ratio(shared: Tensor, detection_area: Tensor, truth_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:

@@ -52,12 +52,14 @@ class Boxes(Geometry):
         shared = shared_area(found, true, true_area.dtype, self.margin)
         return ratio(shared, found_area, true_area, region, self.protocol)
 
-    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        # A match covers at least this share of the detection's width and of its height.
-        boxes = take(self.boxes, detection)
-        if least >= 0.5:
-            return (point_in(boxes, self.format, 0.5),) * 2
-        return point_in(boxes, self.format, least), point_in(boxes, self.format, 1 - least)
+    def cores(self, detection: Tensor, least: float) -> Tensor:
+        # Boxes with an IoU of `t` have at least that on each axis, so their middle `(1 - t) / (1 + t)` parts meet.
+        return middles(take(self.boxes, detection), self.format, least / (1 + least))
+
+    def windows(self, truths: slice, region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        extents = self.truth_extents[truths]
+        widest = (extents[:, 2] - extents[:, 0]).add_(self.margin).mul_((1 - least) / (1 + least) / least)
+        return torch.where(region[:, None], extents.float(), middles(extents, "xyxy", least / (1 + least))), widest
 
     def _corners(self, boxes: Tensor) -> Tensor:
         corners = corners_of(boxes, self.format)
@@ -128,16 +130,17 @@ def corners_of(boxes: Tensor, box_format: str) -> Tensor:
     return corners
 
 
-def point_in(boxes: Tensor, box_format: str, share: float) -> Tensor:
-    """The float32 points `[n, 2]` that lie `share` of the way along the diagonals of `[n, 4]` boxes."""
-    points = boxes.new_empty(boxes.shape[0], 2)
+def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
+    """The float32 `xyxy` corners of `[n, 4]` boxes, less the share `rim` of their width and height on every side."""
+    corners = torch.empty_like(boxes)
     x, y, third, fourth = boxes.unbind(1)
-    for point, first, other in zip(points.unbind(1), (x, y), (third, fourth), strict=True):
+    shares = (rim, rim, 1 - rim, 1 - rim)
+    for corner, first, other, share in zip(corners.unbind(1), (x, y) * 2, (third, fourth) * 2, shares, strict=True):
         if box_format == "xyxy":
-            torch.lerp(first, other, share, out=point)
+            torch.lerp(first, other, share, out=corner)
         else:
-            torch.add(first, other, alpha=share - 0.5 * (box_format == "cxcywh"), out=point)
-    return points.float()
+            torch.add(first, other, alpha=share - 0.5 * (box_format == "cxcywh"), out=corner)
+    return corners.float()
 
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:

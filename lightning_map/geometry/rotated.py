@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
-from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes, point_in
+from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes, middles
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where
@@ -54,14 +54,13 @@ class RotatedBoxes(Geometry):
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
         return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
 
-    def cores(self, detection: Tensor, least: float) -> tuple[Tensor, Tensor] | None:
-        by_area, extents = self.protocol.rotated_overlap == "polygon", take(self.extents, detection)
+    def cores(self, detection: Tensor, least: float) -> Tensor | None:
+        by_area = self.protocol.rotated_overlap == "polygon"
+        if not by_area and least < _PROBIOU_APART:
+            return None
         # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
-        if by_area and self.rectangles and least >= 0.5:
-            return (point_in(extents, "xyxy", 0.5),) * 2
-        return (
-            (point_in(extents, "xyxy", 0), point_in(extents, "xyxy", 1)) if by_area or least >= _PROBIOU_APART else None
-        )
+        rim = 0.5 if by_area and self.rectangles and least >= 0.5 else 0.0
+        return middles(take(self.extents, detection), "xyxy", rim)
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:

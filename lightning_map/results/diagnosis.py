@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_map.engine.errors import error_costs, error_counts
-from lightning_map.engine.ranking import Classes
+from lightning_map.engine.labels import distinct_labels
 from lightning_map.evaluation import Examination
 from lightning_map.results import plots
 from lightning_map.results.report_table import ap_name
@@ -42,7 +42,7 @@ class Diagnosis(Tabulated):
         #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
         self.confidence, self.iou = examination.confidence, examination.iou
         #: `[K]`: the labels of the detections and of the truths that count, ascending.
-        self.classes = Classes.of(verdicts.label, truths.label).labels
+        self.classes = distinct_labels(verdicts.label, truths.label)
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.

@@ -43,9 +43,9 @@ def draw_mistakes(
     rules, detections, truths = settings.rules["bbox"], instances.detections, instances.truths
     assignment = Assignment(instances, geometry_of("bbox", settings)(instances, settings, rules), rules)
     matches = assignment.match()
-    hit, counted = assignment.outcomes(matches)
+    hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     kept = detections.score >= confidence
-    found = mark(matches.truth[kept[assignment.ranking.grouped.detection[matches.row]]], len(truths))
+    found = mark(matches.truth[kept[matches.detection]], len(truths))
 
     boxes = torch.cat([instances.column(name).double() for name in ("target_boxes", "pred_boxes")])
     if settings.rotated:

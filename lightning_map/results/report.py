@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.bootstrap import resample_map
-from lightning_map.engine.lanes import Lanes
+from lightning_map.engine.ranking import Ranking
 from lightning_map.engine.sweep import Sweep, smoothed_peak
 from lightning_map.evaluation import Evaluation
 from lightning_map.results import plots
@@ -50,12 +50,13 @@ class Report(Tabulated):
         self._settings = settings = evaluation.settings
         self.iou_type = settings.choose_iou_type(iou_type)
         self._rules = settings.rules[self.iou_type]
-        self._records = evaluation.by_class[self.iou_type]
-        self._lanes = Lanes(self._rules, self._records.device)
         self._sweeps: dict[int, Sweep] = {}
         # Empty for one IoU type: a report that held itself would keep its tensors until the garbage collector ran.
         is_whole = iou_type is None and len(settings.rules) > 1
         self._parts = [Report(evaluation, name) for name in settings.rules if is_whole]
+        self._ranking: Ranking = (
+            self._parts[0]._ranking if is_whole else Ranking.of(evaluation.by_class[self.iou_type], self._rules)
+        )
 
         self.protocol = self._rules.name
         self.iou_thresholds = self._rules.iou_thresholds
@@ -64,7 +65,7 @@ class Report(Tabulated):
         #: `[images]`: their ids, or their positions where ids do not identify them.
         self.image_ids = evaluation.image_ids
         #: `[K]`: the labels seen on either side, ascending.
-        self.classes = self._records.classes
+        self.classes = self._ranking.classes
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
     def __getitem__(self, iou_type: str) -> "Report":
@@ -77,7 +78,7 @@ class Report(Tabulated):
     @property
     def average_precision(self) -> Tensor:
         """`[K, T]`"""
-        return self._scores.average_precision[0].T
+        return self._scores.average_precision[:, 0].T
 
     @property
     def instances(self) -> Tensor:
@@ -87,9 +88,10 @@ class Report(Tabulated):
     @cached_property
     def images(self) -> Tensor:
         """`[K]`: the images that have such a truth."""
-        truths, count = self._records.truths, len(self.class_names)
-        truths = truths.filter(truths.ignored & 1 == 0)
-        pairs: Tensor = (truths.image.long() * count + truths.class_index).unique()
+        truths, count = self._ranking.records.truths, len(self.class_names)
+        pairs: Tensor = self._ranking.truth_class.add(truths.image.long(), alpha=count)[
+            truths.ignored & 1 == 0
+        ].unique()
         return (pairs % max(count, 1)).bincount(minlength=count)
 
     def scalars(self, prefix: str = "") -> dict[str, float]:
@@ -139,8 +141,8 @@ class Report(Tabulated):
     def pr_curves(self, iou: float | None = None) -> PRCurve:
         """The interpolated curves: `recall` `[R]`, and `precision` and `confidence` `[K, R]` at those recalls."""
         index = self._threshold(iou)
-        precision, confidence = sample(self._records, self._rules, range(index, index + 1))
-        return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0], confidence[0])
+        precision, confidence = sample(self._ranking.headline(), range(index, index + 1))
+        return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0, 0], confidence[0, 0])
 
     def raw_pr_curve(self, label: int, iou: float | None = None) -> PRCurve:
         """One class's curve, with a point `[n]` for each true or false positive, by descending confidence."""
@@ -216,7 +218,12 @@ class Report(Tabulated):
 
     @cached_property
     def _scores(self) -> Scores:
-        return score(self._records, self._rules)
+        return score(self._ranking)
+
+    @cached_property
+    def _headline(self) -> Ranking:
+        records = self._evaluation.headline[self.iou_type]
+        return self._ranking if records is self._ranking.records else Ranking.of(records, self._rules)
 
     @cached_property
     def _best(self) -> OperatingPoint:
@@ -224,9 +231,9 @@ class Report(Tabulated):
 
     @cached_property
     def _scalars(self) -> dict[str, float]:
-        records, best = self._evaluation.headline[self.iou_type], self._best
-        scores = self._scores if records is self._records else score(records, self._rules)
-        values = figures(scores, records.classes, self._rules, self._settings)
+        ranking, best = self._headline, self._best
+        scores = self._scores if ranking is self._ranking else score(ranking)
+        values = figures(scores, ranking.classes, self._rules, self._settings)
         values.update(precision=best.macro_precision, recall=best.macro_recall, f1=best.macro_f1)
         values.update(confidence=best.confidence)
         return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
@@ -238,7 +245,7 @@ class Report(Tabulated):
         for percent in (50, 75):
             index = self._rules.threshold_index(percent / 100)
             columns[f"ap_{percent}"] = ap[:, 0] * math.nan if index is None else ap[:, index]
-        columns["ar"] = self._scores.recall[0].mean(0)
+        columns["ar"] = self._scores.recall[:, 0].mean(0)
         columns |= {name: getattr(best, name) for name in ("tp", "fp", "fn", "precision", "recall", "f1")}
         columns |= {"best_confidence": self.best_confidence_per_class, "ap_by_threshold": ap}
         rows = zip(self.class_names, *(values.tolist() for values in columns.values()), strict=True)
@@ -261,16 +268,11 @@ class Report(Tabulated):
     def _sweep(self, iou: float | None) -> Sweep:
         index = self._threshold(iou)
         if index not in self._sweeps:
-            self._sweeps[index] = Sweep(self._records, self._lanes, index)
+            self._sweeps[index] = Sweep(self._ranking, index)
         return self._sweeps[index]
 
     def _resampled(self, resamples: int, seed: int) -> Tensor:
-        records = self._evaluation.headline[self.iou_type]
-        return resample_map(records, self._rules, self.image_ids.shape[0], resamples, seed)
+        return resample_map(self._headline, self.image_ids.shape[0], resamples, seed)
 
     def _truths(self) -> list[list[int]]:
-        truths = self._records.truths
-        return [
-            values.tolist()
-            for values in (self.image_ids, truths.image, self.classes[truths.class_index], truths.ignored)
-        ]
+        return [values.tolist() for values in (self.image_ids, *vars(self._ranking.records.truths).values())]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.average_precision import Scores, sample, score
-from lightning_map.engine.lanes import Lanes
-from lightning_map.engine.records import Records
+from lightning_map.engine.labels import distinct_labels
+from lightning_map.engine.ranking import Ranking
 from lightning_map.evaluation import Evaluation
 from lightning_map.protocols import Protocol
 from lightning_map.settings import FREQUENCIES, Settings
@@ -16,8 +16,8 @@ from lightning_map.settings import FREQUENCIES, Settings
 def figures(scores: Scores, classes: Tensor, protocol: Protocol, settings: Settings) -> dict[str, Tensor]:
     """The float64 scalars under their keys; NaN where undefined."""
     precision = scores.average_precision
-    by_area, by_threshold = precision.nanmean((1, 2)).unbind(), precision[0].nanmean(1)
-    recall_by_area = scores.recall.nanmean((1, 2)).unbind()
+    by_area, by_threshold = precision.nanmean((0, 2)).unbind(), precision[:, 0].nanmean(1)
+    recall_by_area = scores.recall.nanmean((0, 2)).unbind()
     sizes = [area.name for area in protocol.area_ranges[1:]]
 
     result = {"map": by_area[0]}
@@ -30,7 +30,7 @@ def figures(scores: Scores, classes: Tensor, protocol: Protocol, settings: Setti
         frequencies = [known.get(label) for label in classes.tolist()]
         for code, name in FREQUENCIES.items():
             members = classes.new_tensor([frequency == code for frequency in frequencies], dtype=torch.bool)
-            result[f"map_{name}"] = precision[0].masked_fill(~members, torch.nan).nanmean()
+            result[f"map_{name}"] = precision[:, 0].masked_fill(~members, torch.nan).nanmean()
     capped = scores.capped_recall.nanmean((1, 2)).unbind()
     result |= {f"mar_{cap}": value for cap, value in zip(protocol.caps[:-1], capped, strict=True)}
     result[recall_key(protocol)] = recall_by_area[0]
@@ -51,37 +51,36 @@ def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for iou_type, protocol in settings.rules.items():
         records, by_class = evaluation.headline[iou_type], evaluation.by_class[iou_type]
-        scores = score(records, protocol)
-        scalars = figures(scores, records.classes, protocol, settings)
+        ranking = Ranking.of(records, protocol)
+        scores = score(ranking)
+        scalars = figures(scores, ranking.classes, protocol, settings)
         part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
         if settings.extended_summary:
             images = evaluation.image_ids.shape[0]
-            part["ious"] = evaluation.overlaps[iou_type].matrices(images, records.classes.tolist(), device)
-            arrays = _arrays(records, protocol)
+            part["ious"] = evaluation.overlaps[iou_type].matrices(images, ranking.classes.tolist(), device)
+            arrays = _arrays(ranking)
             part |= {key: array if device.type == "mps" else array.to(device) for key, array in arrays.items()}
 
         per_class = scores.recall.new_full((2,), torch.nan)
         if settings.class_metrics:
-            scores = scores if by_class is records else score(by_class, protocol)
-            per_class = torch.stack([scores.average_precision[0], scores.recall[0]]).mean(1)
+            scores = scores if by_class is records else score(Ranking.of(by_class, protocol))
+            per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
         part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
         result |= {settings.key_prefix(iou_type) + key: value for key, value in part.items()}
 
-    classes = by_class.classes
+    classes = (
+        ranking.classes if by_class is records else distinct_labels(by_class.detections.label, by_class.truths.label)
+    )
     result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device)
     return result
 
 
-def _arrays(records: Records, protocol: Protocol) -> dict[str, Tensor]:
+def _arrays(ranking: Ranking) -> dict[str, Tensor]:
     """pycocotools' float64 `precision` and `scores` `[T, R, K, A, M]`, and `recall` `[T, K, A, M]`."""
-    lanes = Lanes(protocol, records.device)
-    by_cap = [records.capped(cap, lanes) for cap in protocol.caps[:-1]] + [records]
-    sampled = zip(*(sample(capped, protocol, range(lanes.count)) for capped in by_cap), strict=True)
-    precision, scores = (torch.stack(arrays, -1).unflatten(0, (lanes.areas, lanes.thresholds)) for arrays in sampled)
-    recall = torch.stack([score(capped, protocol).recall for capped in by_cap], -1)
-    arrays = {
-        "precision": precision.permute(1, 3, 2, 0, 4),
-        "recall": recall.permute(1, 2, 0, 3),
-        "scores": scores.permute(1, 3, 2, 0, 4),
-    }
+    lanes, protocol = ranking.lanes, ranking.lanes.protocol
+    by_cap = [Ranking.of(ranking.records.capped(cap, lanes), protocol) for cap in protocol.caps[:-1]] + [ranking]
+    sampled = zip(*(sample(capped, range(lanes.thresholds)) for capped in by_cap), strict=True)
+    precision, scores = (torch.stack(arrays, -1).transpose(1, 3) for arrays in sampled)
+    recall = torch.stack([score(capped).recall for capped in by_cap], -1).transpose(1, 2)
+    arrays = {"precision": precision, "recall": recall, "scores": scores}
     return {key: array.masked_fill(array.isnan(), -1).contiguous() for key, array in arrays.items()}

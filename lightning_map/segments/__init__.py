@@ -1,0 +1,48 @@
+"""Primitives on flat tensors. Nothing here knows about detection, and nothing elsewhere tells the CPU from a GPU."""
+
+from lightning_map.segments.kernels import chunk_size, compare, count_reached, mark, put, repeat, take, where
+from lightning_map.segments.runs import (
+    chunks,
+    count_before,
+    earlier_bits,
+    expand,
+    find_runs,
+    in_each_row,
+    offsets,
+    owners,
+    run_bounds,
+    run_positions,
+    run_starts,
+    run_sums,
+)
+from lightning_map.segments.sorting import argsort, descending, narrow, ordered_bits, sort
+from lightning_map.segments.table import Table
+
+__all__ = [
+    "Table",
+    "argsort",
+    "chunk_size",
+    "chunks",
+    "compare",
+    "count_before",
+    "count_reached",
+    "descending",
+    "earlier_bits",
+    "expand",
+    "find_runs",
+    "in_each_row",
+    "mark",
+    "narrow",
+    "offsets",
+    "ordered_bits",
+    "owners",
+    "put",
+    "repeat",
+    "run_bounds",
+    "run_positions",
+    "run_starts",
+    "run_sums",
+    "sort",
+    "take",
+    "where",
+]
