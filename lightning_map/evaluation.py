@@ -116,6 +116,7 @@ def _on_all_ranks(
     """Run `work` on this rank's images, and merge every rank's result: `(image ids, warnings, parts)`."""
     settings = job.settings
 
+    @torch.inference_mode()  # it makes every op cheaper
     def own_shard() -> _Shard:
         instances = Instances(job.state, job.device)
         geometries = {

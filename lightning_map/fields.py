@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_map.segments import allocate
+
 Images = Sequence[Mapping[str, Any]]
 
 _IMAGE_LEVEL_KEYS = {"image_id", "neg_category_ids", "not_exhaustive_category_ids"}
@@ -134,11 +136,8 @@ def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tenso
         if device.type == "mps" and dtype == torch.float64:
             device = torch.device("cpu")
         parts = [part.to(device, dtype, non_blocking=device.type != "cpu") for part in parts]
-    if parts[0].element_size() != 2:
-        return torch.cat(parts)
-    # Under autocast, `cat` refuses the other half type.
-    with torch.autocast("cuda" if parts[0].is_cuda else "cpu", enabled=False):
-        return torch.cat(parts)
+    # Given a destination, `cat` is also safe from autocast, under which it refuses the other half type.
+    return torch.cat(parts, out=allocate(sum(map(Tensor.numel, parts)), parts[0].dtype, parts[0])[:0])
 
 
 def on_host(values: Sequence[Any]) -> Tensor:

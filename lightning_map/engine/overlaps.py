@@ -35,7 +35,7 @@ class Overlaps(ImageRows):
         matrices: Matrices = {(image, label): [] for image in range(images) for label in labels}
         keys = torch.stack([self.image, self.label, self.width], 1)
         first = where(torch.cat([keys.new_ones(min(1, len(self))), keys.diff(dim=0).any(1)]))
-        blocks = self.overlap.to(device).tensor_split(first[1:].tolist())
+        blocks = self.overlap.to(device, copy=True).tensor_split(first[1:].tolist())
         for (image, label, width), block in zip(take(keys, first).tolist(), blocks, strict=False):
             matrices[image, label] = block.view(-1, width)
         return matrices

@@ -1,7 +1,7 @@
 """Upright boxes."""
 
 import math
-from operator import itemgetter
+from operator import itemgetter, lt
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from lightning_map.fields import Side, widen
 from lightning_map.geometry.base import Geometry, ratio, shared_area
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
-from lightning_map.segments import chunk_size, take
+from lightning_map.segments import allocate, chunk_size, compare, take
 from lightning_map.settings import BOX_WIDTHS, Settings
 
 # A typical box that ends before the first is normalised, and one that ends past the second is in pixels.
@@ -39,7 +39,7 @@ class Boxes(Geometry):
         self.areas_for_overlap = self._areas(self.boxes, self.detection_areas), self._areas(truths, self.truth_areas)
 
         if protocol.area_ranges[0].low >= 0:
-            instances.findings["inverted"] += int((self.detection_areas < 0).count_nonzero())
+            instances.findings["inverted"] += int(compare(lt, self.detection_areas, 0).count_nonzero())
         if self.margin and _reach(truths) <= _NORMALISED_REACH and truths.frac().any():
             raise ValueError(
                 f"The target boxes are normalised to [0, 1], but protocol {protocol.name!r} adds one pixel to every "
@@ -145,7 +145,7 @@ def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
-    areas, size = boxes.new_empty(boxes.shape[0], dtype=torch.float64), chunk_size(boxes) // 2
+    areas, size = allocate(boxes.shape[0], torch.float64, boxes), chunk_size(boxes) // 4
     for part, out in zip(boxes.split(size), areas.split(size), strict=True):
         torch.mul(*sides_of(part, box_format), out=out)
     return areas if broken is None else areas.masked_fill_(broken, math.nan)

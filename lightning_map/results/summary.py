@@ -51,9 +51,10 @@ def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for iou_type, protocol in settings.rules.items():
         records, by_class = evaluation.headline[iou_type], evaluation.by_class[iou_type]
-        ranking = Ranking.of(records, protocol)
-        scores = score(ranking)
-        scalars = figures(scores, ranking.classes, protocol, settings)
+        with torch.inference_mode():  # it makes every op cheaper, but users get ordinary tensors
+            ranking = Ranking.of(records, protocol)
+            scores = score(ranking)
+            scalars = figures(scores, ranking.classes, protocol, settings)
         part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
         if settings.extended_summary:
             images = evaluation.image_ids.shape[0]
@@ -71,7 +72,7 @@ def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
     classes = (
         ranking.classes if by_class is records else distinct_labels(by_class.detections.label, by_class.truths.label)
     )
-    result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device)
+    result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device, copy=True)
     return result
 
 

@@ -1,6 +1,6 @@
 """Primitives on flat tensors. Nothing here knows about detection, and nothing elsewhere tells the CPU from a GPU."""
 
-from lightning_map.segments.kernels import chunk_size, compare, count_reached, mark, put, repeat, take, where
+from lightning_map.segments.kernels import allocate, chunk_size, compare, count_reached, mark, put, repeat, take, where
 from lightning_map.segments.runs import (
     chunks,
     count_before,
@@ -20,6 +20,7 @@ from lightning_map.segments.table import Table
 
 __all__ = [
     "Table",
+    "allocate",
     "argsort",
     "chunk_size",
     "chunks",

@@ -1,7 +1,7 @@
 """Single ops, each by the fastest kernel of its device. Where that is NumPy's, it runs on the tensor's own memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 26
 
 _FEW_BOUNDS = 32
+_HUGE_PAGES_FROM = 1 << 22  # bytes
 
 
 def on_cpu(tensor: Tensor) -> bool:
@@ -21,6 +22,14 @@ def on_cpu(tensor: Tensor) -> bool:
 def chunk_size(like: Tensor) -> int:
     """How many elements to work on at a time, on the device of `like`."""
     return CPU_CHUNK if on_cpu(like) else GPU_CHUNK
+
+
+def allocate(length: int, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """An uninitialised 1-D tensor on the device of `like`."""
+    if on_cpu(like) and length * dtype.itemsize >= _HUGE_PAGES_FROM:
+        # NumPy asks for huge pages. Faulting in small ones costs more than filling them.
+        return torch.from_numpy(np.empty(length * dtype.itemsize, np.uint8)).view(dtype)
+    return like.new_empty(length, dtype=dtype)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -60,9 +69,7 @@ def repeat(values: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
 def compare(relation: Callable[[Any, float], Any], values: Tensor, bound: float) -> Tensor:
     """A comparison from `operator`, between a long tensor of integers or float64 and a number."""
     return (
-        torch.from_numpy(relation(values.numpy(), bound))
-        if on_cpu(values)
-        else torch.as_tensor(relation(values, bound), device=values.device)
+        torch.from_numpy(relation(values.numpy(), bound)) if on_cpu(values) else cast(Tensor, relation(values, bound))
     )
 
 
