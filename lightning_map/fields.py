@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter, contains, itemgetter
 from typing import Any, NoReturn
 
@@ -127,9 +127,10 @@ def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tenso
     """Concatenate tensors of any types and devices, losing nothing: `torch.cat` would put int64 into float16."""
     if not parts:
         return torch.empty(0, dtype=empty_dtype, device="cpu")
+    sizes = list(map(Tensor.numel, parts))
+    parts = list(compress(parts, sizes)) or parts[:1]  # one empty part would take `cat` off its fast path
     if len(set(map(attrgetter("dtype", "is_cpu"), parts))) > 1:
         device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
-        parts = [part for part in parts if part.numel()] or parts[:1]
         dtypes = {part.dtype for part in parts}
         widest = torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
         dtype = dtypes.pop() if len(dtypes) == 1 else widest
@@ -137,7 +138,7 @@ def join(parts: list[Tensor], empty_dtype: torch.dtype = torch.float32) -> Tenso
             device = torch.device("cpu")
         parts = [part.to(device, dtype, non_blocking=device.type != "cpu") for part in parts]
     # Given a destination, `cat` is also safe from autocast, under which it refuses the other half type.
-    return torch.cat(parts, out=allocate(sum(map(Tensor.numel, parts)), parts[0].dtype, parts[0])[:0])
+    return torch.cat(parts, out=allocate(sum(sizes), parts[0].dtype, parts[0])[:0])
 
 
 def on_host(values: Sequence[Any]) -> Tensor:

@@ -15,7 +15,7 @@ from lightning_map.engine.records import MATCHED, DetectionRecords, MatchRecords
 from lightning_map.geometry import Geometry
 from lightning_map.instances import CheckedClasses, Instances
 from lightning_map.protocols import Protocol
-from lightning_map.segments import Table, count_before, expand, mark, take, where
+from lightning_map.segments import Table, count_before, mark, ranges, take, where
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Assignment:
         self.protocol = protocol
         self.pooled = pooled
         self.lanes = Lanes(protocol, instances.device)
-        self.groups = Groups(instances, protocol, pooled, complete or protocol.federated)
+        self.groups = Groups(instances, protocol, pooled, complete)
         self.broken = geometry.broken
         if instances.has_unscored:
             unscored = instances.detections.score == -math.inf
@@ -125,7 +125,7 @@ class Assignment:
             # Each run once, however many objects name it.
             length = start.new_zeros(groups.detection.shape[0] + 1).scatter_reduce_(0, start, count, "amax")
             start = where(length)
-            return mark(take(groups.detection, expand(start, take(length, start))[1]), image.shape[0])
+            return mark(take(groups.detection, ranges(start, take(length, start))), image.shape[0])
 
         negative, not_exhaustive = (within(*runs) for runs in groups.checked)
         present = within(groups.truth_start, groups.truth_count * self.usable)

@@ -18,8 +18,8 @@ from lightning_map.segments import compare, descending, find_runs, mark, put, ru
 class Groups:
     """The groups of one process's detections.
 
-    With `pooled`, all objects are of one class. Unless they are `complete`, a group that has no truth and is within
-    the cap may have no rows, and its detections then have rank 0.
+    With `pooled`, all objects are of one class. Unless they are `complete`, a group that no target names and that is
+    within the cap may have no rows, and its detections then have rank 0.
     """
 
     def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
@@ -32,9 +32,8 @@ class Groups:
         cap = most if instances.most_detections > most else 0
 
         #: `[R]`: the detection in each row, and the number of its group.
-        self.detection = self._sorted(
-            group, self._count, None if complete else self._that_matter(group, others[0], cap)
-        )
+        chosen = None if complete else self._that_matter(group, torch.cat(others), 0 if protocol.cap_per_image else cap)
+        self.detection = self._sorted(group, self._count, chosen)
         self.group = take(group, self.detection)
         bounds = run_bounds(self.group)
 
@@ -60,12 +59,12 @@ class Groups:
         #: `checked` has the same for the negative classes and for the classes that are not exhaustive.
         (self.truth_start, self.truth_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in others)
 
-    def _that_matter(self, group: Tensor, truth_group: Tensor, cap: int) -> Tensor:
-        """The detections in groups that have a truth or exceed the cap, and in a few that share a hash with one."""
+    def _that_matter(self, group: Tensor, named: Tensor, cap: int) -> Tensor:
+        """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
         slots = 1 << min(self._count, 2 * group.shape[0]).bit_length()
         if slots < self._count:
-            group, truth_group = group & (slots - 1), truth_group & (slots - 1)
-        matters = mark(truth_group, slots)
+            group, named = group & (slots - 1), named & (slots - 1)
+        matters = mark(named, slots)
         if cap:
             matters |= group.bincount(minlength=slots) > cap
         return where(take(matters, group))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
-from lightning_map.segments import Table, argsort, compare, expand, run_bounds, take, where
+from lightning_map.segments import Table, argsort, compare, ranges, run_bounds, take, where
 
 #: What a detection that matches in some lane has for `excused`: every bit, as its match record speaks for it.
 MATCHED = -1
@@ -92,4 +92,4 @@ def merge_rows(parts: list[_Rows], slots: list[Tensor], images: int) -> _Rows:
     image = take(joined.image, bounds[:-1])
     runs = where(image >= 0)
     runs = take(runs, argsort(take(image, runs), images))
-    return joined.select(expand(take(bounds, runs), take(bounds.diff(), runs))[1])
+    return joined.select(ranges(take(bounds, runs), take(bounds.diff(), runs)))

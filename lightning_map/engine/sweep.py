@@ -1,14 +1,17 @@
 """Counts, precision, recall and F1 as the confidence threshold comes down, at one IoU threshold."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_map.engine.ranking import Ranking
-from lightning_map.segments import descending, offsets, owners, run_starts, take, where
+from lightning_map.segments import descending, offsets, ordered_bits, owners, repeat, run_starts, take, where
 
 GRID_POINTS = 1000
 _SMOOTHING = 101
+_BAND_BITS = 12  # of a float32: eight bands for each doubling
 _FIXED_POINT = 1 << 40  # sums of F1 in integers do not depend on their order
 
 
@@ -25,9 +28,9 @@ class Sweep:
         self.score = take(ranking.records.detections.score, detection)
         self.class_index = owners(self.starts.diff().int(), place.shape[0])
         self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
-        self.kept -= take(self.starts.int(), self.class_index)
+        self.kept -= self._spread(self.starts[:-1].int())
         running = pad(take(hit, detection), (1, 0)).cumsum(0, dtype=torch.int32)
-        self.hits = running[1:] - take(take(running, self.starts), self.class_index)
+        self.hits = running[1:] - self._spread(take(running, self.starts[:-1]))
 
     def grid(self) -> Tensor:
         """`[GRID_POINTS]` ascending confidences that cover [0, 1] and every finite score."""
@@ -45,9 +48,10 @@ class Sweep:
 
     def best_confidence(self) -> float:
         """The score to cut at for the highest mean F1; NaN if nothing is ever found."""
-        fixed = (self._f1() * _FIXED_POINT).long()
-        gains = fixed - fixed.roll(1) * (self.kept > 1)
-        order = descending(self.score)
+        fixed = (self._f1 * _FIXED_POINT).long()
+        gains = fixed.sub_(pad(fixed, (1, 0)).index_fill_(0, self.starts, 0)[:-1])
+        order = _contenders(self.score, gains)
+        order = descending(take(self.score, order), names=order)
         score = take(self.score, order)
         totals = offsets(take(gains, order))
         totals[1:] *= run_starts(score).roll(-1)  # a threshold cannot part equal scores
@@ -56,10 +60,10 @@ class Sweep:
 
     def best_confidence_per_class(self) -> Tensor:
         """`[K]` float64: the score to cut at for each class's highest F1; NaN for a class that is never found."""
-        f1 = self._f1() * (run_starts(self.score) | (self.kept == 1)).roll(-1)
+        f1 = self._f1 * run_starts(pad(self.score, (0, 1))).index_fill_(0, self.starts, True)[1:]
         index = self.class_index.long()
         best = f1.new_zeros(self.truths.shape).scatter_reduce_(0, index, f1, "amax")
-        top = where((f1 == take(best, index)) & (f1 > 0))
+        top = where(f1 == self._spread(best.masked_fill(best == 0, torch.nan)))
         scores = take(self.score, top).double()
         return best.fill_(torch.nan).scatter_reduce_(0, take(index, top), scores, "amax", include_self=False)
 
@@ -74,13 +78,27 @@ class Sweep:
         precision = torch.lerp((hits / kept).nan_to_num_(1.0), next_hits / following, share)
         return precision.masked_fill_(total == 0, 0), hits.lerp_(next_hits, share).div_(self.truths[:, None])
 
+    @cached_property
     def _f1(self) -> Tensor:
-        return (2 * self.hits).double().div_(take(self.truths.int(), self.class_index).add_(self.kept))
+        return self.hits.double().mul_(2).div_(self._spread(self.truths.double()).add_(self.kept))
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """`[n]`: each class's one of `values` `[K]`, at all of its positives."""
+        return repeat(values, self.starts.diff(), self.score.shape[0])
 
     def _at(self, values: Tensor, kept: Tensor) -> Tensor:
         """`[K, Q]`: the value at each class's last kept positive, or 0 where none is kept."""
         index = (self.starts[:-1, None] + kept).mul_(kept > 0)
         return take(pad(values, (1, 0)), index.view(-1)).view(kept.shape)
+
+
+def _contenders(score: Tensor, gains: Tensor) -> Tensor:
+    """The positions of the highest scores, down to where the running total of their `gains` can no longer peak."""
+    band = ordered_bits(score.float()).bitwise_right_shift_(32 - _BAND_BITS).long().add_(1 << _BAND_BITS - 1)
+    net, rise = (gains.new_zeros(1 << _BAND_BITS).scatter_add_(0, band, part) for part in (gains, gains.clamp(min=0)))
+    after = net.sum() - offsets(net)
+    could_peak = (after[1:] + rise >= after.max()).byte()
+    return where(band >= could_peak.argmax())
 
 
 def f1_score(precision: Tensor, recall: Tensor) -> Tensor:

@@ -22,11 +22,16 @@ def owners(counts: Tensor, total: int | None = None) -> Tensor:
     return torch.repeat_interleave(counts, output_size=total) if counts.numel() else counts
 
 
+def ranges(starts: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """The ranges `starts[i]:starts[i] + counts[i]`, end to end."""
+    shift = repeat(starts + counts - counts.cumsum(0, dtype=counts.dtype), counts, total)
+    return shift.add_(torch.arange(shift.shape[0], dtype=shift.dtype, device=shift.device))
+
+
 def expand(starts: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
-    """List the ranges `starts[i]:starts[i] + counts[i]` end to end: `(i, position)` for each element."""
+    """The `owners` of the elements of some `ranges`, and the elements."""
     owner = owners(counts, total)
-    shift = repeat(starts + counts - counts.cumsum(0, dtype=counts.dtype), counts, owner.shape[0])
-    return owner, shift.add_(torch.arange(shift.shape[0], dtype=shift.dtype, device=shift.device))
+    return owner, ranges(starts, counts, owner.shape[0])
 
 
 def run_starts(keys: Tensor) -> Tensor:
