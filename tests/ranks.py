@@ -18,16 +18,21 @@ import torch.distributed as dist
 MOST_RANKS = 4
 TIMEOUT = 120
 _SLOW_IMPORTS = ["lightning_map.metric", "pytorch_lightning", "lightning.pytorch", "torch._dynamo", "pytest"]
-BACKENDS = ["gloo", *(["nccl"] if torch.cuda.is_available() and dist.is_nccl_available() else [])]
+# NCCL needs a GPU for each rank. Over Gloo they can share one, which still runs the merge there.
+SETUPS = {"gloo": ("gloo", "cpu")}
+if torch.cuda.is_available():
+    SETUPS["gloo-cuda"] = ("gloo", "cuda")
+    SETUPS |= {"nccl": ("nccl", "cuda")} if dist.is_nccl_available() else {}
+_own_device = torch.device("cpu")
 
 
 class Ranks:
     """`run(world, function, *args)` calls the function on `world` ranks, and returns each one's result."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, device):
         self.backend = backend
         #: Where to compute what the ranks should equal: sums may round differently on another device.
-        self.device = torch.device("cuda" if backend == "nccl" else "cpu")
+        self.device = torch.device(device)
         self.workers = []
         self.world = self.store = None
         self.folder = tempfile.TemporaryDirectory()
@@ -68,15 +73,15 @@ class Ranks:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_SLOW_IMPORTS)
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(rank, self.backend, theirs), daemon=True)
+        process = context.Process(target=_serve, args=(rank, self.backend, self.device, theirs), daemon=True)
         process.start()
         theirs.close()
         return process, ours
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=SETUPS)
 def ranks(request):
-    pool = Ranks(request.param)
+    pool = Ranks(*SETUPS[request.param])
     yield pool
     pool.stop()
     pool.folder.cleanup()
@@ -84,8 +89,7 @@ def ranks(request):
 
 def own_device():
     """Where the calling process computes."""
-    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
-    return torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
+    return _own_device
 
 
 def with_warnings(call, *args, **kwargs):
@@ -95,11 +99,13 @@ def with_warnings(call, *args, **kwargs):
         return call(*args, **kwargs), [str(warning.message) for warning in caught]
 
 
-def _serve(rank, backend, pipe):
+def _serve(rank, backend, device, pipe):
+    global _own_device
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
-    if backend == "nccl" and rank < torch.cuda.device_count():
-        torch.cuda.set_device(rank)
+    if device.type == "cuda":
+        _own_device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(_own_device)
     joined = None
     while True:
         task = pipe.recv_bytes()

@@ -107,6 +107,31 @@ def test_update_reads_no_value(case):
     assert {part.device.type for part in metric.metric_state["pred_boxes"]} == {"meta"}
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_update_never_waits_for_cuda(case):
+    preds, target, arguments = case
+    metric = MeanAveragePrecision(**arguments | ({"iou_type": "bbox"} if "masks" in preds[0] else {})).cuda()
+    preds, target = to_device(preds, "cuda"), to_device(target, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metric.update(preds, target)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metric.metric_state["pred_scores"][0].is_cuda
+
+
+def test_results_are_ordinary_tensors(device):
+    """Inference tensors can be neither changed in place nor used in a loss."""
+    preds, target = ([item | {"labels": item["labels"] << 40} for item in side] for side in scene_with_ids(0))
+    metric = filled(preds, target, device, class_metrics=True, extended_summary=True)
+    report, diagnosis = metric.report(), metric.diagnose()
+    results = [metric.compute(), report.pr_curves(), report.raw_pr_curve(0), vars(report.operating_point())]
+    results += [getattr(source, name) for source in (report, diagnosis) for name in dir(source) if name[0] != "_"]
+    tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+    assert len(tensors) > 40
+    assert not any(tensor.is_inference() for tensor in tensors)
+
+
 class NoMeta(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})

@@ -122,10 +122,10 @@ CASES = {
 
 
 def ddp(package, **arguments):
-    strategy = importlib.import_module(package).strategies.DDPStrategy(process_group_backend=dist.get_backend())
-    return trainer(
-        package, accelerator=own_device().type, devices=dist.get_world_size(), strategy=strategy, **arguments
-    )
+    devices = [own_device()] * dist.get_world_size()  # each rank reads only its own
+    strategies = importlib.import_module(package).strategies
+    strategy = strategies.DDPStrategy(parallel_devices=devices, process_group_backend=dist.get_backend())
+    return trainer(package, accelerator=own_device().type, strategy=strategy, **arguments)
 
 
 def report_of(data, device="cpu"):
