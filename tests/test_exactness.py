@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision
-from lightning_map.engine import matching, pairs
+from lightning_map.engine import candidates, matching
 from lightning_map.engine.lanes import Lanes
 from lightning_map.segments import kernels
 from tests.coco_reference import assert_same_arrays, run_pycocotools
@@ -71,7 +71,7 @@ def test_rounds_agree_with_the_walk(seed, most_left, device, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_chunks_change_nothing(seed, device, monkeypatch):
-    monkeypatch.setattr(pairs, "_CROWDED", seed % 2 * 100)
+    monkeypatch.setattr(candidates, "_CROWDED", seed % 2 * 100)
     monkeypatch.setattr(kernels, "CPU_CHUNK", 16)
     monkeypatch.setattr(kernels, "GPU_CHUNK", 16)
     check(*tied_scene(seed, most=30), device)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchvision.ops import box_convert
 
-from lightning_map.engine import pairs
+from lightning_map.engine import candidates
 from lightning_map.engine.assignment import Assignment
 from lightning_map.geometry import geometry_of
 from lightning_map.inputs import as_state, read_batch
@@ -33,7 +33,7 @@ def crowded_image(rng, scale, shift, box_format, dtype):
 def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
     if protocol == "voc12" and scale < 0.1:
         pytest.skip("the protocol refuses normalised boxes")
-    monkeypatch.setattr(pairs, "_CROWDED", crowded)
+    monkeypatch.setattr(candidates, "_CROWDED", crowded)
     rng = np.random.default_rng(0)
     for box_format in ("xyxy", "xywh", "cxcywh"):
         for dtype in (torch.float32, torch.float64):

@@ -13,7 +13,7 @@ from lightning_map.engine.matching import match
 from lightning_map.engine.pairs import Edges, find_edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, MatchRecords, Records, TruthRecords
 from lightning_map.geometry import Geometry
-from lightning_map.instances import CheckedClasses, Instances
+from lightning_map.instances import CheckedClasses, Instances, Objects
 from lightning_map.protocols import Protocol
 from lightning_map.segments import Table, count_before, mark, ranges, take, where
 
@@ -75,37 +75,33 @@ class Assignment:
         for block in self.edges(min(self.protocol.least_overlaps)) if blocks is None else blocks:
             edges, matched = match(block, self.lanes, self.ignored, self.reusable, self.groups.truth_start)
             won = where(matched.amax(1))
-            found.append(
-                Matches(take(self.groups.detection, take(edges.row, won)), take(edges.truth, won), take(matched, won))
-            )
+            detection = take(self.groups.detection, take(edges.row, won))
+            found.append(Matches(detection, take(edges.truth, won), take(matched, won)))
         return Matches.cat(found)
 
     def records(self, matches: Matches) -> Records:
         """What the curves need of the matches."""
         found, true = self.instances.detections, self.instances.truths
         is_matched = mark(matches.detection, len(found))
-        matched, record = (
-            where(is_matched),
-            count_before(is_matched, matches.detection)[:, None].expand_as(matches.lanes),
-        )
-        ignored = self.lanes.of_areas(take(self.ignored, matches.truth))
-        # A detection wins each lane at most once, so the sum of its matches' words is their union.
-        won, hits = (
-            words.new_zeros(matched.shape[0], words.shape[1]).scatter_add_(0, record, words)
-            for words in (matches.lanes, matches.lanes & ~ignored[:, None])
-        )
+        matched, record = where(is_matched), count_before(is_matched, matches.detection)
+
+        def union(words: Tensor) -> Tensor:
+            # A detection wins each lane at most once, so the sum of its matches' words will do.
+            sums = words.new_zeros(matched.shape[0], words.shape[1])
+            return sums.scatter_add_(0, record[:, None].expand_as(words), words)
+
         excused = self.excused()
-        false = won.bitwise_not_().bitwise_and_(self.lanes.of_areas(~take(excused, matched))[:, None])
-        found_label, true_label = (
-            torch.zeros_like(side.label) if self.pooled else side.label for side in (found, true)
-        )
+        hits = union(matches.lanes & self.lanes.of_areas(~take(self.ignored, matches.truth))[:, None])
+        false = ~union(matches.lanes) & self.lanes.of_areas(~take(excused, matched))[:, None]
+        excused.index_fill_(0, matched, MATCHED)
         return Records(
-            DetectionRecords(
-                found.image, found_label, found.score, self.groups.rank, excused.index_fill_(0, matched, MATCHED)
-            ),
+            DetectionRecords(found.image, self.labels_of(found), found.score, self.groups.rank, excused),
             MatchRecords(take(found.image, matched), hits, false),
-            TruthRecords(true.image, true_label, self.ignored),
+            TruthRecords(true.image, self.labels_of(true), self.ignored),
         )
+
+    def labels_of(self, objects: Objects) -> Tensor:
+        return torch.zeros_like(objects.label) if self.pooled else objects.label
 
     def excused(self) -> Tensor:
         """`[N]`: bit `a` is set where a detection that matches nothing is no false positive in area range `a`."""

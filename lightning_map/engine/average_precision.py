@@ -75,7 +75,7 @@ def sample(ranking: Ranking, thresholds: range) -> tuple[Tensor, Tensor]:
         point = needed + curves.starts[:-1].view(*curves.found.shape, 1)
         point.masked_fill_(needed > curves.found[..., None], 0)
         precisions.append(pad(curves.envelope(), (1, 0))[point])
-        confidence = pad(take(scores, curves.places(ranking.order.shape[0])), (1, 0))[point]
+        confidence = pad(take(scores, curves.places()), (1, 0))[point]
         confidences.append(torch.where(points == 0, top_scores[:, None], confidence))
     undefined = truths == 0
     return torch.cat(precisions).masked_fill_(undefined, torch.nan), torch.cat(confidences).masked_fill_(

@@ -1,6 +1,6 @@
 """Precision-recall curves, one for each lane and class, held as their true positives alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -28,13 +28,8 @@ class Curves:
     #: `[H]` each: the hits, and the true and false positives, up to the point.
     hits: Tensor
     positives: Tensor
-    #: `[H]`: each point's cell in a `[T, S]` grid of steps. `[S - 1]`: each step's in an `[A, N]` grid of places.
-    cell: Tensor
-    step_cell: Tensor
-
-    def places(self, detections: int) -> Tensor:
-        """`[H]`: the place of each point among the `detections`."""
-        return take(pad(self.step_cell, (1, 0)), self.cell % (self.step_cell.shape[0] + 1)) % max(1, detections)
+    #: Gives the place `[H]` of each point, which few callers need.
+    places: Callable[[], Tensor]
 
     def spread(self, values: Tensor) -> Tensor:
         """`[H]`: each curve's one of `values` `[T, A, K]` or `[A, K]`, at all of its points."""
@@ -81,7 +76,7 @@ class _Steps:
     """
 
     def __init__(self, ranking: Ranking, word: int) -> None:
-        lanes, places = ranking.lanes, ranking.order.shape[0]
+        lanes, self.detections = ranking.lanes, ranking.order.shape[0]
         self.shape = (lanes.areas, ranking.classes.shape[0])
         hits, false = ranking.matches.hits[:, word], ranking.matches.false[:, word]
         outcomes = lanes.by_area(hits).add_(lanes.by_area(hits | false), alpha=1 << _HALF).view(-1)
@@ -89,17 +84,19 @@ class _Steps:
         #: `[S]`: the thresholds at which each step is a hit, and in the high half those at which it is a positive.
         self.outcomes = pad(take(outcomes, step), (1, 0))
 
-        self.cell = cell = take(in_each_row(ranking.place, lanes.areas, places).view(-1), step)
-        class_cell = in_each_row(ranking.class_starts[:-1], lanes.areas, places).view(-1)
-        class_cell = pad(class_cell, (0, 1), value=lanes.areas * places)
+        #: `[S - 1]`: where each real step is in an `[A, N]` grid of places.
+        self.cell = take(in_each_row(ranking.place, lanes.areas, self.detections).view(-1), step)
+        class_cell = in_each_row(ranking.class_starts[:-1], lanes.areas, self.detections).view(-1)
+        class_cell = pad(class_cell, (0, 1), value=lanes.areas * self.detections)
         #: `[A * K + 1]`: the step before each class's first.
-        self.before_class = torch.searchsorted(cell, class_cell)
-        others = count_before(lanes.inside(ranking.excused).view(-1), torch.cat([class_cell, class_cell[:1], cell]))
+        self.before_class = torch.searchsorted(self.cell, class_cell)
+        is_false = lanes.inside(ranking.excused).view(-1)
+        others = count_before(is_false, torch.cat([class_cell, class_cell[:1], self.cell]))
         #: `[A * K + 1]` and `[S]`, in the high half: the other false positives before each class and each step.
         self.others_at_class, self.others = (others << _HALF).split([class_cell.shape[0], self.outcomes.shape[0]])
 
     def peaks(self) -> Tensor:
-        """`[S]`: the thresholds at which each step is a hit, and the next detection of its class is not the next."""
+        """`[S]`: the thresholds at which each step is a hit, unless the next step is one that follows at once."""
         adjoins_next = (self.others == self.others.roll(-1)).index_fill_(0, self.before_class, False)
         return self.outcomes.roll(-1).mul_(adjoins_next).bitwise_not_().bitwise_and_(self.outcomes)
 
@@ -117,4 +114,7 @@ class _Steps:
         at_point -= repeat(at_class[:, :-1].reshape(-1), starts.diff(), point.shape[0])
         totals = at_class.diff().view(len(bits), *self.shape)
         hits, positives = at_point.int(), at_point.bitwise_right_shift_(_HALF)
-        return Curves(totals.int(), totals >> _HALF, starts, hits, positives, point, self.cell)
+        return Curves(totals.int(), totals >> _HALF, starts, hits, positives, lambda: self._places(point))
+
+    def _places(self, point: Tensor) -> Tensor:
+        return take(pad(self.cell, (1, 0)), point % self.outcomes.shape[0]) % max(1, self.detections)

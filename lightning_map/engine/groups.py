@@ -23,30 +23,30 @@ class Groups:
     """
 
     def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
-        self._instances = instances
-        checked = [instances.checked.negative, instances.checked.not_exhaustive] if instances.checked else []
-        self._count, (group, *others) = _group_keys(
-            [instances.detections, instances.truths, *checked], instances, pooled
-        )
+        kinds: list[Objects] = [instances.detections, instances.truths]
+        if instances.checked is not None:
+            kinds += [instances.checked.negative, instances.checked.not_exhaustive]
+        count, (group, *named) = _group_keys(kinds, instances.image_count, pooled)
         most = protocol.caps[-1] if protocol.caps else 0
         cap = most if instances.most_detections > most else 0
 
-        #: `[R]`: the detection in each row, and the number of its group.
-        chosen = None if complete else self._that_matter(group, torch.cat(others), 0 if protocol.cap_per_image else cap)
-        self.detection = self._sorted(group, self._count, chosen)
+        chosen = (
+            None if complete else _that_matter(group, torch.cat(named), count, 0 if protocol.cap_per_image else cap)
+        )
+        #: `[R]` each: the detection in each row, and the number of its group.
+        self.detection = _sorted(instances, group, count, chosen)
         self.group = take(group, self.detection)
         bounds = run_bounds(self.group)
 
         #: `[N]`: how many detections come before each in the count towards the cap, up to the cap.
         self.rank = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
         if most and not protocol.cap_per_image:
-            self.rank.scatter_(
-                0, self.detection, run_positions(self.group, bounds).clamp_(max=most).to(self.rank.dtype)
-            )
+            ranks = run_positions(self.group, bounds).clamp_(max=most).to(self.rank.dtype)
+            self.rank.scatter_(0, self.detection, ranks)
         elif cap or len(protocol.caps) > 1:
             image = instances.detections.image
             ranks = run_positions(image, instances.detection_starts).clamp_(max=most).to(self.rank.dtype)
-            self.rank = put(ranks, self._sorted(image, instances.image_count, None))
+            self.rank = put(ranks, _sorted(instances, image, instances.image_count, None))
 
         #: `[N]`, if there are any: the detections beyond the cap, which have no rows.
         self.cut = compare(eq, self.rank, cap) if cap and int(self.rank.max()) == cap else None
@@ -57,38 +57,40 @@ class Groups:
 
         #: The first row and the number of rows in the group of each truth, `[G]` each. For a federated data set,
         #: `checked` has the same for the negative classes and for the classes that are not exhaustive.
-        (self.truth_start, self.truth_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in others)
-
-    def _that_matter(self, group: Tensor, named: Tensor, cap: int) -> Tensor:
-        """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
-        slots = 1 << min(self._count, 2 * group.shape[0]).bit_length()
-        if slots < self._count:
-            group, named = group & (slots - 1), named & (slots - 1)
-        matters = mark(named, slots)
-        if cap:
-            matters |= group.bincount(minlength=slots) > cap
-        return where(take(matters, group))
-
-    def _sorted(self, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
-        """The `chosen` detections, or all, by `keys` that ascend with the image and then by descending score."""
-        score, image = self._instances.detections.score, self._instances.detections.image
-        if chosen is None:
-            chosen = torch.arange(keys.shape[0], device=keys.device)
-        else:
-            score, image, keys = take(score, chosen), take(image, chosen), take(keys, chosen)
-        # No detection leaves its image, so its position there is name enough.
-        first = take(self._instances.detection_starts, image)
-        return descending(score, keys, bound, names=chosen.sub_(first)).add_(first)
+        (self.truth_start, self.truth_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in named)
 
 
-def _group_keys(kinds: list[Objects], instances: Instances, pooled: bool) -> tuple[int, list[Tensor]]:
+def _group_keys(kinds: list[Objects], images: int, pooled: bool) -> tuple[int, list[Tensor]]:
     """How many groups there could be, and the group of each object of each kind."""
     if pooled:
-        return instances.image_count, [objects.image for objects in kinds]
+        return images, [objects.image for objects in kinds]
     labels, numbers = number_labels(*(objects.label for objects in kinds))
-    count = instances.image_count * labels.shape[0]
+    count = images * labels.shape[0]
     dtype = torch.int32 if count < 1 << 31 else torch.int64
     return count, [
         number.to(dtype, copy=True).add_(objects.image, alpha=labels.shape[0])
         for objects, number in zip(kinds, numbers, strict=True)
     ]
+
+
+def _that_matter(group: Tensor, named: Tensor, count: int, cap: int) -> Tensor:
+    """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
+    slots = 1 << min(count, 2 * group.shape[0]).bit_length()
+    if slots < count:
+        group, named = group & (slots - 1), named & (slots - 1)
+    matters = mark(named, slots)
+    if cap:
+        matters |= group.bincount(minlength=slots) > cap
+    return where(take(matters, group))
+
+
+def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
+    """The `chosen` detections, or all, by `keys` `[N]` that ascend with the image and then by descending score."""
+    score, image = instances.detections.score, instances.detections.image
+    if chosen is None:
+        chosen = torch.arange(keys.shape[0], device=keys.device)
+    else:
+        score, image, keys = take(score, chosen), take(image, chosen), take(keys, chosen)
+    # No detection leaves its image, so its position there is name enough.
+    first = take(instances.detection_starts, image)
+    return descending(score, keys, bound, names=chosen.sub_(first)).add_(first)

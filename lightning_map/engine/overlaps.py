@@ -26,7 +26,7 @@ class Overlaps(ImageRows):
         truths = assignment.instances.truths
         edges = Edges.cat(list(assignment.edges(0.0, with_broken=True)))
         edges = edges.select(sort(edges.row)[1])
-        label = take(truths.label, edges.truth) * (not assignment.pooled)
+        label = take(assignment.labels_of(truths), edges.truth)
         width = take(edges.row.bincount(), edges.row)
         return cls(take(truths.image, edges.truth), label, width, edges.overlap.float())
 

@@ -43,26 +43,25 @@ class Ranking:
         order = descending(detections.score, found, labels.shape[0])
         excused = take(detections.excused, order)
         place = where(compare(eq, excused, MATCHED))
-        matches = records.matches.select(count_before(detections.matched, take(order, place)))
-        classes, class_starts, truth_class = (
-            take(labels, seen),
-            offsets(take(counts, seen)),
-            take(offsets(is_seen), true),
-        )
         return cls(
-            records, Lanes(protocol, records.device), classes, class_starts, order, excused, place, matches, truth_class
+            records,
+            Lanes(protocol, records.device),
+            classes=take(labels, seen),
+            class_starts=offsets(take(counts, seen)),
+            order=order,
+            excused=excused,
+            place=place,
+            matches=records.matches.select(count_before(detections.matched, take(order, place))),
+            truth_class=take(offsets(is_seen), true),
         )
 
     @cached_property
     def truth_counts(self) -> Tensor:
         """`[A, K]`: the truths that count."""
         areas, classes = self.lanes.areas, self.classes.shape[0]
-        cells, counts = in_each_row(self.truth_class, areas, classes), self.lanes.inside(self.records.truths.ignored)
-        return (
-            cells.new_zeros(areas * classes)
-            .scatter_add_(0, cells.view(-1), counts.view(-1).long())
-            .view(areas, classes)
-        )
+        cell = in_each_row(self.truth_class, areas, classes).view(-1)
+        counts = self.lanes.inside(self.records.truths.ignored).view(-1).long()
+        return cell.new_zeros(areas * classes).scatter_add_(0, cell, counts).view(areas, classes)
 
     def headline(self) -> "Ranking":
         """With only what the figures over all sizes need."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 # A CPU is fastest while its temporaries stay in cache; a GPU pays for launches, not bytes.
 CPU_CHUNK = 1 << 18
-GPU_CHUNK = 1 << 26
+GPU_CHUNK = 1 << 24
 
 _FEW_BOUNDS = 32
 _HUGE_PAGES_FROM = 1 << 22  # bytes
