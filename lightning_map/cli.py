@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_map import __version__
+from lightning_map.formats import FORMATS
 
 BELOW_MINIMUM, BAD_INPUT = 1, 2
-_FORMATS = ("coco", "yolo", "voc", "dota", "text")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -141,8 +141,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", help="cpu (default), cuda, cuda:1, ...")
 
     add = parser.add_argument_group("reading").add_argument
-    add("--truth-format", choices=_FORMATS, help="where the path does not tell")
-    add("--prediction-format", choices=_FORMATS, help="likewise; voc and dota have a file for each class")
+    add("--truth-format", choices=FORMATS, help="where the path does not tell")
+    add("--prediction-format", choices=FORMATS, help="likewise; voc and dota have a file for each class")
     add(
         "--box-format",
         choices=("xyxy", "xywh", "cxcywh"),

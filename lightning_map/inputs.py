@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.fields import EMPTY, Images, Side, join, on_host
+from lightning_map.columns import EMPTY, join, on_host
+from lightning_map.fields import Images, Side
 from lightning_map.geometry import geometry_of
 from lightning_map.settings import Settings
 

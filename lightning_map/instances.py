@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from lightning_map.fields import join, widen
+from lightning_map.columns import join, widen
 from lightning_map.segments import Table, offsets, owners
 
 State = Mapping[str, list[Tensor]]

@@ -54,7 +54,7 @@ def test_any_thresholds_caps_and_ranges(seed, device):
     rng = np.random.default_rng(seed)
     thresholds = rng.permutation(np.linspace(0, 1, 81))[: rng.choice([1, 3, 20, 81])]
     caps = sorted(rng.choice(np.arange(1, 12), rng.integers(1, 5), replace=False).tolist())
-    ranges = {f"size{i}": sorted((rng.integers(0, 8, 2) * 16.0) ** 2) for i in range(rng.choice([0, 2, 10]))}
+    ranges = {f"size{i}": sorted((rng.integers(0, 8, 2) * 16.0) ** 2) for i in range([0, 2, 6, 7, 10][seed % 5])}
     recalls = np.sort(rng.integers(0, 13, 7) / 12)
     params = {"iouThrs": thresholds, "maxDets": caps, "recThrs": recalls, "areaRng": [[0, 1e10], *ranges.values()]}
     arguments = {"iou_thresholds": thresholds, "max_detection_thresholds": caps, "rec_thresholds": recalls}

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lightning_map.columns import on_host
 from lightning_map.evaluation import Job, examine
-from lightning_map.fields import on_host
 from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
 from lightning_map.formats.classes import Evidence, join_classes
 from lightning_map.formats.images import has_integer_ids, join_images, scale_to_pixels

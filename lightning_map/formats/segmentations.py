@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.fields import join
+from lightning_map.columns import join
 from lightning_map.formats.annotations import Annotations, refuse
 from lightning_map.formats.disk import with_progress
 from lightning_map.geometry.run_lengths import RunLengthError, read_run_lengths, size_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from lightning_map.formats import datasets, text
+from lightning_map.formats import FORMATS, datasets, text
 from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
 from lightning_map.formats.coco import read_coco
 from lightning_map.formats.disk import files_in, read_text
@@ -14,7 +14,6 @@ from lightning_map.settings import Settings, check_choice
 
 AnyPath = str | PathLike[str]
 
-FORMATS = ("coco", "yolo", "voc", "dota", "text")
 _LISTS_OF_IMAGES = ("train", "val", "valid", "test", "trainval")
 
 

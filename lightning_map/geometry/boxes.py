@@ -6,7 +6,8 @@ from operator import itemgetter, lt
 import torch
 from torch import Tensor
 
-from lightning_map.fields import Side, widen
+from lightning_map.columns import widen
+from lightning_map.fields import Side
 from lightning_map.geometry.base import Geometry, ratio, shared_area
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_map.fields import Side, widen
+from lightning_map.columns import widen
+from lightning_map.fields import Side
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry
 from lightning_map.geometry.boxes import box_areas, check_truths, corners_of, find_broken, read_boxes, sides_of
 from lightning_map.instances import Instances

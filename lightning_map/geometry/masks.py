@@ -6,7 +6,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_map.fields import Side, join, on_host
+from lightning_map.columns import join, on_host
+from lightning_map.fields import Side
 from lightning_map.geometry.base import Geometry, could_reach, ratio
 from lightning_map.geometry.run_lengths import RunLengthError, read_run_lengths, size_of
 from lightning_map.geometry.strips import MAX_SIDE, Strips, from_dense, measure, shared_pixels

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.fields import on_host
+from lightning_map.columns import on_host
 from lightning_map.geometry.strips import MAX_SIDE, Strips, from_runs
 from lightning_map.segments import expand, offsets, owners, run_sums, take, where
 

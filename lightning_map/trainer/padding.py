@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_map.fields import on_host
+from lightning_map.columns import on_host
 from lightning_map.identity import Replay
 
 
