@@ -25,7 +25,7 @@ class Objects(Table):
 
 @dataclass(frozen=True)
 class Detections(Objects):
-    #: float32 or float64. NaN has become -inf, which ranks last and never matches.
+    #: float32 or float64. NaN has become -inf, which ranks last and never matches, and -inf the lowest finite number.
     score: Tensor
 
 
@@ -117,6 +117,11 @@ class Instances:
             self._objects("not_exhaustive_category_ids", partial),
             listed.bool(),
         )
+
+
+def shown_scores(scores: Tensor) -> Tensor:
+    """`Detections.score` as users should see it, with -inf again in place of the lowest finite number."""
+    return torch.threshold(scores, torch.finfo(torch.float32).min, -math.inf)
 
 
 def working_device(state: State, default: torch.device) -> torch.device:

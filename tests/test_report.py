@@ -171,6 +171,17 @@ def test_scores_that_are_not_finite_leave_the_curves_finite(protocol):
     assert 0 <= result.best_confidence <= 0.61
 
 
+@pytest.mark.parametrize("protocol", ["coco", "yolov5"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_score_of_minus_infinity_matches_and_does_not_stretch_the_curves(protocol, dtype, device):
+    pred = image(row_of_boxes(3)) | {"scores": torch.tensor([0.9, 0.6, -math.inf], dtype=dtype)}
+    result = report([pred], [image(row_of_boxes(3))], device, protocol=protocol)
+    assert result.scalars()["mar" if protocol == "yolov5" else "mar_100"] == 1
+    assert result.confidence_curves().confidence[[0, -1]].tolist() == [0, 1]
+    assert result.scalars()["f1"] >= 0.8 - 1e-9
+    assert result.raw_pr_curve(0).confidence[-1] == result.pr_curves().confidence[0, -1] == -math.inf
+
+
 def test_several_iou_types():
     masks = torch.eye(2, dtype=torch.bool).view(2, 1, 2)
     preds, target = [image([[0, 0, 2, 1]], scores=[0.9], masks=masks[:1])], [image([[0, 0, 2, 1]], masks=masks[1:])]

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from lightning_map.engine.curves import Curves, trace
 from lightning_map.engine.lanes import spread_bits
 from lightning_map.engine.ranking import Ranking
+from lightning_map.instances import shown_scores
 from lightning_map.protocols import Interpolation
 from lightning_map.segments import count_before, expand, in_each_row, offsets, take
 
@@ -49,8 +50,9 @@ def score(ranking: Ranking) -> Scores:
         areas.append(area)
         found.append(curves.found)
 
-    known = truths.double().masked_fill_(truths == 0, torch.nan)
-    average_precision = torch.cat(areas) / _full_weight(interpolation) + 0 * known
+    undefined = truths == 0
+    known = truths.double().masked_fill_(undefined, torch.nan)
+    average_precision = torch.cat(areas).div_(_full_weight(interpolation)).masked_fill_(undefined, torch.nan)
     return Scores(average_precision, torch.cat(found) / known, _found_under_caps(ranking) / known[0], truths)
 
 
@@ -67,7 +69,7 @@ def sample(ranking: Ranking, thresholds: range) -> tuple[Tensor, Tensor]:
     needed += (needed / truths < points).double()
     needed = needed.long().clamp_(min=1)
 
-    scores = pad(take(ranking.records.detections.score, ranking.order).double(), (0, 1))
+    scores = pad(shown_scores(take(ranking.records.detections.score, ranking.order)).double(), (0, 1))
     # Recall 0 is reached at a class's first detection, whatever became of it.
     top_scores = take(scores, ranking.class_starts[:-1]).masked_fill_(ranking.class_starts.diff() == 0, 0)
     precisions, confidences = [], []
@@ -77,10 +79,8 @@ def sample(ranking: Ranking, thresholds: range) -> tuple[Tensor, Tensor]:
         precisions.append(pad(curves.envelope(), (1, 0))[point])
         confidence = pad(take(scores, curves.places()), (1, 0))[point]
         confidences.append(torch.where(points == 0, top_scores[:, None], confidence))
-    undefined = truths == 0
-    return torch.cat(precisions).masked_fill_(undefined, torch.nan), torch.cat(confidences).masked_fill_(
-        undefined, torch.nan
-    )
+    precision, confidence = (torch.cat(part).masked_fill_(truths == 0, torch.nan) for part in (precisions, confidences))
+    return precision, confidence
 
 
 def _weight_up_to(recall: Tensor, interpolation: Interpolation) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_map.engine.ranking import Ranking
+from lightning_map.instances import shown_scores
 from lightning_map.segments import descending, offsets, ordered_bits, owners, repeat, run_starts, take, where
 
 GRID_POINTS = 1000
@@ -25,7 +26,7 @@ class Sweep:
         self.truths = ranking.truth_counts[0]
         self.starts = torch.searchsorted(place, ranking.class_starts)
         #: `[n]` each: the score and class of a positive, and the positives and hits of its class up to it.
-        self.score = take(ranking.records.detections.score, detection)
+        self.score = shown_scores(take(ranking.records.detections.score, detection))
         self.class_index = owners(self.starts.diff().int(), place.shape[0])
         self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
         self.kept -= self._spread(self.starts[:-1].int())
