@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import repeat
-from operator import contains, itemgetter
+from operator import attrgetter, contains, itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,8 +19,9 @@ _HINTS = {
     "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
     "cls": "; `adapters.from_yolo` converts YOLO batches",
 }
-# Types that `torch.cat` arrives at without rounding what a detector or a data set holds.
-_WIDE_TYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
+# Where `torch.cat` brings mixed types to one of these, it has rounded nothing.
+_WIDEST_TYPES = (torch.int64, torch.float64)
+_dtype_of = attrgetter("dtype")
 
 
 class Side:
@@ -103,7 +104,8 @@ class Side:
         try:
             values = list(map(itemgetter(key), self.images))
             joined = torch.cat(values)
-            if joined.dtype in _WIDE_TYPES and type(joined) is Tensor:
+            is_exact = joined.dtype in _WIDEST_TYPES or set(map(_dtype_of, values)) == {joined.dtype}
+            if is_exact and type(joined) is Tensor and not joined.is_complex():
                 return joined, list(map(Tensor.numel, values))
         except (LookupError, TypeError, ValueError, RuntimeError):
             pass  # the careful way will name the cause

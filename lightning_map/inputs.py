@@ -48,6 +48,11 @@ def read_batch(preds: Images, target: Images, settings: Settings) -> Batch:
     return batch
 
 
+def state_layout(settings: Settings) -> dict[str, torch.Size]:
+    """The columns that `read_batch` gives, and the shape of a row in each."""
+    return {name: column.shape[1:] for name, column in read_batch([], [], settings).items()}
+
+
 def as_state(batch: Batch) -> dict[str, list[Tensor]]:
     return {name: [column] for name, column in batch.items()}
 
@@ -64,10 +69,19 @@ def _image_ids(target: Images) -> Tensor:
         return EMPTY
     if all(map(_is_integer, ids)):
         return on_host(ids)
-    tensors = [on_host([value]) if _is_integer(value) else value for value in ids]
-    if all(isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point() for value in tensors):
-        return join([value if value.ndim == 1 else value.reshape(1) for value in tensors]).long()
-    return EMPTY
+    tensors = list(map(_id_tensor, ids))
+    return join(tensors).long() if all(map(Tensor.numel, tensors)) else EMPTY
+
+
+def _id_tensor(value: object) -> Tensor:
+    """`[1]` for one integer, bare or in a tensor, an array or a list; `EMPTY` for anything else."""
+    if isinstance(value, Tensor):
+        return value.reshape(1) if value.numel() == 1 and not value.is_floating_point() else EMPTY
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)) and len(value) == 1:
+        return _id_tensor(value[0])
+    return on_host([value]) if _is_integer(value) else EMPTY
 
 
 def _is_integer(value: object) -> bool:

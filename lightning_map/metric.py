@@ -15,7 +15,7 @@ from lightning_map.distributed import Exchange
 from lightning_map.evaluation import Evaluation, Examination, Job, evaluate, examine
 from lightning_map.fields import Images
 from lightning_map.identity import Replay
-from lightning_map.inputs import as_state, read_batch
+from lightning_map.inputs import as_state, read_batch, state_layout
 from lightning_map.instances import Instances, State, working_device
 from lightning_map.protocols import Protocol
 from lightning_map.results.diagnosis import Diagnosis
@@ -37,8 +37,10 @@ def _argument(name: str, resolved: Callable[[Protocol], Sequence[Any]] | None = 
         return list(resolved(next(iter(settings.rules.values())))) if resolved else getattr(settings, name)
 
     def assign(metric: "MeanAveragePrecision", value: Any) -> None:
-        metric._settings = replace(metric._settings, **{name: value})
-        metric._computed = None
+        settings = replace(metric._settings, **{name: value})
+        if state_layout(settings) != state_layout(metric._settings):
+            raise ValueError(f"`{name}={value!r}` changes what the metric keeps, so pass it to the constructor")
+        metric._settings, metric._computed = settings, None
 
     return property(get, assign)
 
@@ -88,7 +90,13 @@ class MeanAveragePrecision(BatchListMetric):
     class_metrics = _argument("class_metrics")
     extended_summary = _argument("extended_summary")
     average = _argument("average")
+    backend = _argument("backend")
+    protocol = _argument("protocol")
+    interpolation = _argument("interpolation")
+    area_ranges = _argument("area_ranges")
     class_names = _argument("class_names")
+    class_frequencies = _argument("class_frequencies")
+    keypoint_sigmas = _argument("keypoint_sigmas")
     warn_on_many_detections = _argument("warn_on_many_detections")
 
     def __init__(
@@ -114,7 +122,7 @@ class MeanAveragePrecision(BatchListMetric):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "kwargs", "__class__")}
         settings = Settings(**arguments)
-        super().__init__(columns=read_batch([], [], settings), **kwargs)
+        super().__init__(columns=state_layout(settings), **kwargs)
         self._settings = settings
         self._synced: Evaluation | None = None
 

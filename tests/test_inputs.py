@@ -130,6 +130,12 @@ def test_mixed_dtypes_round_nothing():
         assert filled(images, changed(images, boxes=torch.Tensor.double), batch=batch).compute()["map"] == 1
 
 
+def test_an_empty_float_tensor_does_not_round_integer_scores():
+    preds = [image([ELSEWHERE, BOX]) | {"scores": torch.tensor([2**24, 2**24 + 1])}, NOTHING]
+    preds[1] = preds[1] | {"scores": torch.tensor([])}
+    assert computed(preds, [image([BOX]), image([])])["map"] == 1
+
+
 @pytest.mark.parametrize("labels", [[-7, -1, 3], [5, 1000, 10**6], [-(2**63), 2**40, 2**63 - 1]])
 def test_any_class_ids(labels, device):
     preds, target = tied_scene(2)
@@ -176,10 +182,18 @@ def test_optional_fields_on_some_images_only():
     assert_identical(computed(preds, partial), computed(preds, target))
 
 
-def test_ids_order_tied_scores():
+@pytest.mark.parametrize(
+    ("form", "is_used"),
+    [
+        *((form, True) for form in (int, np.int32, np.array, torch.tensor)),
+        *((lambda x, form=form: form([x]), True) for form in (list, tuple, np.array, torch.tensor)),
+        *((form, False) for form in (str, float, lambda x: [x, x], lambda x: np.array([str(x)]))),
+    ],
+)
+def test_integer_ids_order_tied_scores(form, is_used):
     preds = [image([ELSEWHERE], scores=[0.5]), image([BOX], scores=[0.5])]
-    assert computed(preds, [image([], image_id=9), image([BOX], image_id=3)])["map"] == 1
-    assert computed(preds, [image([], image_id="z"), image([BOX], image_id="a")])["map"] == 0.5
+    target = [image([]) | {"image_id": form(9)}, image([BOX]) | {"image_id": form(3)}]
+    assert computed(preds, target)["map"] == (1 if is_used else 0.5)
 
 
 def test_the_state_is_a_detached_copy():

@@ -238,6 +238,27 @@ def test_attributes_can_be_set_later():
     assert metric.average == "macro"
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("protocol", "voc12"), ("interpolation", "11-point"), ("area_ranges", {"tiny": (0, 300)})]
+)
+def test_a_keyword_argument_set_later_takes_effect(name, value):
+    metric = filled(PREDS, TARGET)
+    setattr(metric, name, value)
+    assert getattr(metric, name) == value
+    assert_whole(metric.compute(), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("iou_type", "name", "value"),
+    [("bbox", "protocol", "lvis"), ("bbox", "box_format", "xywhr"), ("keypoints", "keypoint_sigmas", [0.1])],
+)
+def test_an_argument_that_shapes_the_state_cannot_be_set_later(iou_type, name, value):
+    metric = MeanAveragePrecision(iou_type=iou_type)
+    with pytest.raises(ValueError, match="pass it to the constructor"):
+        setattr(metric, name, value)
+    assert getattr(metric, name) != value
+
+
 def test_sync_in_one_process_does_nothing():
     metric = filled(*FIRST)
     with metric.sync_context():
