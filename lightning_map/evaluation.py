@@ -1,5 +1,6 @@
 """The pipeline: each process matches its own images, then all share the records and put them in one order."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -87,6 +88,8 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float) -> Ex
     """Find the error types at the protocol's main threshold, and the confusions at `confidence` and `iou`."""
     if not 0 <= iou <= 1:
         raise ValueError(f"`iou` must lie in [0, 1], got {iou!r}")
+    if math.isnan(confidence):
+        raise ValueError("`confidence` must be a number, got nan")
     iou_type = job.settings.choose_iou_type(iou_type)
     protocol = job.settings.rules[iou_type]
 

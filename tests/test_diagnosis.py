@@ -158,3 +158,9 @@ def test_tides_counts_and_costs(data):
         assert diagnosis.baseline == pytest.approx(figures["ap50"] / 100, abs=tolerance)
         costs = [figures["dap"][name] / 100 for name in names]
         assert list(diagnosis.error_cost.values()) == pytest.approx(costs, abs=tolerance)
+
+
+@pytest.mark.parametrize(("name", "value"), [("confidence", float("nan")), ("iou", float("nan")), ("iou", 45)])
+def test_thresholds_that_mean_nothing_are_refused(name, value):
+    with pytest.raises(ValueError, match=f"`{name}`"):
+        filled([image([], scores=[])], [image([])]).diagnose(**{name: value})

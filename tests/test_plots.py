@@ -127,6 +127,13 @@ def test_mistakes_in_any_box_format(box_format, box):
     assert not drawn[:, 30:45, 15:65].any()
 
 
+@pytest.mark.parametrize("far", [-1e12, 1e30])
+def test_a_box_far_outside_the_image_is_drawn_where_it_crosses(far):
+    pred = image([[far, 30, 50, 60]], scores=[0.9]) if far < 0 else image([[20, 30, far, 60]], scores=[0.9])
+    drawn = quietly(draw_mistakes, torch.zeros(3, 80, 80, dtype=torch.uint8), pred, image([]), protocol="voc12")
+    assert tuple(drawn[:, 60, 40].tolist()) == FALSE_ALARM
+
+
 def test_nothing_to_draw():
     picture = torch.ones(3, 9, 9)
     assert torch.equal(draw_mistakes(picture, image([], scores=[]), image([])), picture)

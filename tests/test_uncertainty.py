@@ -128,6 +128,14 @@ def test_without_truths_there_is_no_interval():
         assert not result.compare(result, 3).is_significant
 
 
+def test_one_image_gives_no_interval():
+    worse, better = reports(0, 1)
+    comparison = better.compare(worse, 3)
+    assert comparison.difference.value
+    assert math.isnan(better.bootstrap(3).low)
+    assert not comparison.is_significant
+
+
 if __name__ == "__main__":
     for images, classes in ((30, 3), (200, 3), (100, 40)):
         low, high = (result.scalars()["map"] for result in reports(10**6, 30000, classes))

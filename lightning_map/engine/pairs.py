@@ -57,6 +57,6 @@ def find_edges(
 def _check_size(pairs: int, limit: int, which: str) -> None:
     if pairs > limit:
         raise ValueError(
-            f"There are more pairs of a detection and a truth {which} than the limit of {limit:,}. Lower "
-            "`max_detection_thresholds`, raise the lowest IoU threshold, or split the images."
+            f"There are more pairs of a detection and a truth {which} than the limit of {limit:,}. Pass fewer "
+            "detections for each image, or split the images into tiles."
         )

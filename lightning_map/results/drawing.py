@@ -18,6 +18,7 @@ from lightning_map.segments import mark
 from lightning_map.settings import ClassNames, Settings
 
 HIT, FALSE_ALARM, MISS = (0, 200, 110), (255, 90, 70), (255, 215, 0)
+_FARTHEST = 1e6  # pixels; Pillow's integer coordinates overflow on a diverged model's boxes
 
 
 def draw_mistakes(
@@ -53,6 +54,7 @@ def draw_mistakes(
     else:
         corners = corners_of(boxes, box_format).unflatten(1, (2, 2)).sort(1).values.flatten(1)
     shown = torch.cat([(assignment.ignored == 0) & ~found, kept & counted]) & corners.isfinite().all(1)
+    corners = corners.clamp(-_FARTHEST, _FARTHEST)
     if not shown.any():
         return image.clone()
     labels = [f"missed {shortened(settings.name_of(label))}" for label in truths.label.tolist()]
