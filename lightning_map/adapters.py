@@ -23,7 +23,7 @@ def from_detr(
 ) -> _Batch:
     """Convert a Hugging Face DETR model's raw outputs, and its image processor's `labels`.
 
-    Every query is kept, however low its score, and boxes and areas are scaled back to the original image.
+    No score is too low to be kept, and boxes and areas are scaled back to the original image.
 
     The processor's `labels` are meant for training: they lack the crowd regions, and their boxes are clipped. For the
     official figure, build the labels from the annotations, as `examples/validate_detr.py` does.

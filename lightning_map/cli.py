@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_map import __version__
-from lightning_map.formats import FORMATS
+from lightning_map.choices import CONFIDENCE, CONFUSION_IOU, FORMATS, IOU_TYPES
 
 BELOW_MINIMUM, BAD_INPUT = 1, 2
 
@@ -36,7 +36,7 @@ def _run(options: dict[str, Any]) -> int:
     truth, predictions, baseline = (options.pop(name, None) for name in ("truth", "predictions", "compare"))
     to_json, to_csv, plots, minimum = (options.pop(name, None) for name in ("json", "csv", "plots", "fail_under"))
     diagnose, bootstrap = options.pop("diagnose", False), options.pop("bootstrap", False)
-    confusion = options.pop("confidence", 0.25), options.pop("confusion_iou", 0.45)
+    confusion = options.pop("confidence", CONFIDENCE), options.pop("confusion_iou", CONFUSION_IOU)
     if to_json == to_csv == "-":
         raise ValueError("--json and --csv cannot both go to standard output; give one of them a file")
     inputs = {Path(path).resolve() for path in (truth, predictions, baseline) if path}
@@ -127,13 +127,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="coco (default; lvis for an LVIS file), voc07, voc12, yolov5, ultralytics, lvis, dota",
     )
-    add(
-        "--iou-type",
-        nargs="+",
-        choices=("bbox", "segm", "keypoints"),
-        metavar="TYPE",
-        help="bbox (default), segm, keypoints",
-    )
+    add("--iou-type", nargs="+", choices=IOU_TYPES, metavar="TYPE", help="any of %(choices)s (default: bbox)")
     add("--iou-thresholds", nargs="+", type=_fraction, metavar="IOU", help="in place of the protocol's")
     add("--max-detections", dest="max_detection_thresholds", nargs="+", type=int, metavar="CAP", help="likewise")
     add("--interpolation", metavar="NAME", help="101-point, 11-point, all-point, trapezoid, yolov5, ultralytics")
@@ -162,6 +156,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--bootstrap", action="store_true", help="add a 95%% interval for the mAP")
     add("--compare", metavar="BASELINE", help="add a paired comparison with these other predictions")
     add("--diagnose", action="store_true", help="add error types, confusions and the worst images")
-    add("--confidence", type=float, metavar="SCORE", help="for --diagnose (default: 0.25)")
-    add("--confusion-iou", type=_fraction, metavar="IOU", help="for --diagnose (default: 0.45)")
+    add("--confidence", type=float, metavar="SCORE", help=f"for --diagnose (default: {CONFIDENCE})")
+    add("--confusion-iou", type=_fraction, metavar="IOU", help=f"for --diagnose (default: {CONFUSION_IOU})")
     return parser

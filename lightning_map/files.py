@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lightning_map.choices import CONFIDENCE, CONFUSION_IOU
 from lightning_map.evaluation import Job, evaluate, examine
 from lightning_map.formats.images import has_integer_ids
 from lightning_map.formats.loading import load
@@ -37,7 +38,7 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
 
 
 def diagnose_files(
-    truth: AnyPath, predictions: AnyPath, *, confidence: float = 0.25, iou: float = 0.45, **options: Any
+    truth: AnyPath, predictions: AnyPath, *, confidence: float = CONFIDENCE, iou: float = CONFUSION_IOU, **options: Any
 ) -> Diagnosis:
     """`MeanAveragePrecision.diagnose` for files; the other arguments are those of `evaluate_files`."""
     return SavedRun(truth, [predictions], **options).diagnosis(confidence, iou)

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.utilities.prints import rank_zero_warn
 
+from lightning_map.choices import CONFIDENCE, CONFUSION_IOU
 from lightning_map.distributed import Exchange
 from lightning_map.evaluation import Evaluation, Examination, Job, evaluate, examine
 from lightning_map.fields import Images
@@ -168,7 +169,9 @@ class MeanAveragePrecision(BatchListMetric):
         """The figures for each class, with precision, recall, F1, curves and plots. Print it for a table."""
         return Report(self._evaluation())
 
-    def diagnose(self, confidence: float = 0.25, iou: float = 0.45, iou_type: str | None = None) -> Diagnosis:
+    def diagnose(
+        self, confidence: float = CONFIDENCE, iou: float = CONFUSION_IOU, iou_type: str | None = None
+    ) -> Diagnosis:
         """Why the mAP is what it is: error types and their cost, the confusion matrix, and the worst images.
 
         The confusion matrix is of the detections above `confidence`, matched at an overlap above `iou`.
@@ -283,7 +286,11 @@ class MeanAveragePrecision(BatchListMetric):
         return self._synced or _warned(evaluate(self._job(self._state(), self._exchange(self.sync_on_compute), replay)))
 
     def _diagnosis(
-        self, replay: Replay | None, confidence: float = 0.25, iou: float = 0.45, iou_type: str | None = None
+        self,
+        replay: Replay | None,
+        confidence: float = CONFIDENCE,
+        iou: float = CONFUSION_IOU,
+        iou_type: str | None = None,
     ) -> Diagnosis:
         job = self._job(self._state(), self._exchange(self.sync_on_compute or self._is_synced), replay)
         return Diagnosis(_warned(examine(job, iou_type, confidence, iou)))

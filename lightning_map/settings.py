@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
+from lightning_map.choices import IOU_TYPES
 from lightning_map.protocols import (
     COCO_KEYPOINTS,
     COCO_SIGMAS,
@@ -17,7 +18,6 @@ from lightning_map.protocols import (
 )
 
 BOX_WIDTHS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
-IOU_TYPES = ("bbox", "segm", "keypoints")
 FREQUENCIES = {"r": "rare", "c": "common", "f": "frequent"}
 MAX_AREA_RANGES = 62  # with "all", one bit each in an int64
 

@@ -36,12 +36,12 @@ def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
 def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float) -> Confusions:
     """`pooled` follows `confusion_rules`, and `pairs` include its edges. `excused` `[N]` are never false alarms."""
     detections, truths, of_row = pooled.instances.detections, pooled.instances.truths, pooled.groups.detection
-    confident, counts = detections.score > confidence, pooled.ignored == 0
+    confident, is_counted = detections.score > confidence, pooled.ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
     matches = pooled.match([pairs.filter(take(take(confident, of_row), pairs.row) & close)])
     alarms = detections.filter(confident & ~mark(matches.detection, len(detections)) & ~excused)
-    misses = truths.filter(counts & ~mark(matches.truth, len(truths)))
-    matches = matches.filter(take(counts, matches.truth))
+    misses = truths.filter(is_counted & ~mark(matches.truth, len(truths)))
+    matches = matches.filter(take(is_counted, matches.truth))
     found = detections.select(matches.detection)
 
     def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:

@@ -50,12 +50,12 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `BACKGROUND_OVERLAP` up.
     """
     detections, truths = assignment.instances.detections, assignment.instances.truths
-    threshold, counts = assignment.protocol.least_overlaps[0], assignment.ignored == 0
+    threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.ignored == 0
     matches = assignment.match()
     hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     taken = mark(matches.truth, len(truths))
 
-    pairs = pairs.filter(take(counts, pairs.truth))
+    pairs = pairs.filter(take(is_counted, pairs.truth))
     detection = take(pooled.groups.detection, pairs.row)
     same = take(detections.label, detection) == take(truths.label, pairs.truth)
     close = pairs.overlap >= threshold
@@ -83,7 +83,7 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     repairable, missed = mark(repaired, len(detections)), ~taken & ~mark(aim, len(truths))
     return (
         Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, repaired_label),
-        CountedTruths(truths.image, truths.label, missed).filter(counts),
+        CountedTruths(truths.image, truths.label, missed).filter(is_counted),
     )
 
 

@@ -28,11 +28,10 @@ class Groups:
             kinds += [instances.checked.negative, instances.checked.not_exhaustive]
         count, (group, *named) = _group_keys(kinds, instances.image_count, pooled)
         most = protocol.caps[-1] if protocol.caps else 0
-        cap = most if instances.most_detections > most else 0
+        cap = most if instances.most_detections > most else 0  # 0 where no image is full enough for it to cut
 
-        chosen = (
-            None if complete else _that_matter(group, torch.cat(named), count, 0 if protocol.cap_per_image else cap)
-        )
+        group_cap = 0 if protocol.cap_per_image else cap
+        chosen = None if complete else _that_matter(group, torch.cat(named), count, group_cap)
         #: `[R]` each: the detection in each row, and the number of its group.
         self.detection = _sorted(instances, group, count, chosen)
         self.group = take(group, self.detection)
@@ -75,6 +74,7 @@ def _group_keys(kinds: list[Objects], images: int, pooled: bool) -> tuple[int, l
 
 def _that_matter(group: Tensor, named: Tensor, count: int, cap: int) -> Tensor:
     """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
+    # A table of all groups could dwarf the detections, so its size follows theirs, and low bits are the hash.
     slots = 1 << min(count, 2 * group.shape[0]).bit_length()
     if slots < count:
         group, named = group & (slots - 1), named & (slots - 1)

@@ -32,7 +32,7 @@ from lightning_map.segments import (
     where,
 )
 
-# Rounds go on while there are more offers than the first, and each round leaves at most this share of them.
+# The walk takes over at this many offers, or when a round leaves more than this share of them.
 FEW_OFFERS, MOST_LEFT = 400, 0.9
 
 
@@ -65,6 +65,8 @@ def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: 
         edges = edges.filter(~rival | mark(take(ranked, where(run_starts(take(edges.row, ranked)))), len(edges)))
         rival = torch.zeros_like(edges.row, dtype=torch.bool)
 
+    # Step 1. An edge's `floor` is the most thresholds that an earlier detection without a rival edge passes for its
+    # truth. Each truth's levels are lifted above the last one's, so one running maximum serves them all.
     level, is_reusable = lanes.level(edges.overlap), take(reusable, edges.truth)
     before_truth = edges.truth.long() * (lanes.thresholds + 1)
     reached = (before_truth + level * ~(rival | is_reusable)).cummax(0).values
@@ -74,6 +76,7 @@ def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: 
     edges, rival, is_reusable = edges.select(alive), take(rival, alive), take(is_reusable, alive)
     matched = lanes.passed(take(level, alive)) ^ lanes.passed(take(floor, alive))
 
+    # Steps 2 and 3, for the truths that a detection with a choice could use up.
     contested = mark(take(edges.truth, where(rival & ~is_reusable)), ignored.shape[0])
     edge = _by_preference(edges, where(rival | take(contested, edges.truth)), lanes.protocol.tie)
     if edge.numel():

@@ -12,7 +12,7 @@ from lightning_map.formats.loading import load
 from lightning_map.formats.segmentations import compress
 from lightning_map.formats.sources import AnyPath, FileOptions
 from lightning_map.geometry import geometry_of
-from lightning_map.geometry.boxes import corners_of, sides_of
+from lightning_map.geometry.corners import corners_of, sides_of
 from lightning_map.geometry.masks import stored_masks
 from lightning_map.geometry.strips import to_dense
 from lightning_map.inputs import as_state

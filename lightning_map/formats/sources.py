@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from lightning_map.formats import FORMATS, datasets, text
+from lightning_map.choices import FORMATS
+from lightning_map.formats import datasets, text
 from lightning_map.formats.annotations import Annotations, ImageInfo, refuse
 from lightning_map.formats.coco import read_coco
 from lightning_map.formats.disk import files_in, read_text

@@ -8,7 +8,8 @@ from torch import Tensor
 from lightning_map.columns import widen
 from lightning_map.fields import Side
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry
-from lightning_map.geometry.boxes import box_areas, check_truths, corners_of, find_broken, read_boxes, sides_of
+from lightning_map.geometry.box_inputs import check_truths, find_broken, read_boxes
+from lightning_map.geometry.corners import box_areas, corners_of, sides_of
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where

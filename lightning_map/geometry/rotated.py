@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
-from lightning_map.geometry.boxes import Boxes, check_truths, find_broken, load_boxes, middles
+from lightning_map.geometry.box_inputs import check_truths, find_broken, load_boxes
+from lightning_map.geometry.boxes import Boxes
+from lightning_map.geometry.corners import middles
 from lightning_map.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.segments import chunk_size, take, where

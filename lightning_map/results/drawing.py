@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torchvision.utils import draw_bounding_boxes
 
+from lightning_map.choices import CONFIDENCE
 from lightning_map.engine.assignment import Assignment
 from lightning_map.geometry import geometry_of
-from lightning_map.geometry.boxes import corners_of
+from lightning_map.geometry.corners import corners_of
 from lightning_map.geometry.rotated import polygons_of
 from lightning_map.inputs import as_state, read_batch
 from lightning_map.instances import Instances
@@ -26,7 +27,7 @@ def draw_mistakes(
     pred: Mapping[str, Any],
     target: Mapping[str, Any],
     *,
-    confidence: float = 0.25,
+    confidence: float = CONFIDENCE,
     iou: float = 0.5,
     box_format: str = "xyxy",
     protocol: str = "coco",

@@ -23,30 +23,6 @@ class OperatingPoint:
     precision: Tensor
     recall: Tensor
 
-    @classmethod
-    def counted(cls, sweep: Sweep, confidences: Tensor) -> "OperatingPoint":
-        # Compared as `scores >= confidence` would be, in the precision of the scores.
-        kept, hits = sweep.counts(confidences.to(sweep.score.dtype))
-        truths = sweep.truths[:, None]
-        precision = (hits.double() / kept.clamp(min=1)).masked_fill_(truths == 0, torch.nan)
-        return cls(confidences, hits, kept - hits, truths - hits, precision, hits.double() / truths)
-
-    @classmethod
-    def interpolated(cls, sweep: Sweep, confidences: Tensor) -> "OperatingPoint":
-        """As YOLO has it: rates interpolated between scores, and counts worked back from them."""
-        precision, recall = sweep.interpolated(confidences)
-        truths = sweep.truths[:, None]
-        hits = (recall * truths).nan_to_num_(0).round_()
-        false = (hits / (precision + 1e-16) - hits).round_().long()
-        return cls(
-            confidences,
-            hits.long(),
-            false,
-            truths - hits.long(),
-            precision.masked_fill_(truths == 0, torch.nan),
-            recall,
-        )
-
     def at(self, index: int) -> "OperatingPoint":
         """One of the `Q` thresholds."""
         return OperatingPoint(*(values[..., index] for values in vars(self).values()))
@@ -84,3 +60,21 @@ class OperatingPoint:
     @property
     def micro_f1(self) -> Tensor:
         return f1_score(self.micro_precision, self.micro_recall)
+
+
+def counted_points(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
+    # Compared as `scores >= confidence` would be, in the precision of the scores.
+    kept, hits = sweep.counts(confidences.to(sweep.score.dtype))
+    truths = sweep.truths[:, None]
+    precision = (hits.double() / kept.clamp(min=1)).masked_fill_(truths == 0, torch.nan)
+    return OperatingPoint(confidences, hits, kept - hits, truths - hits, precision, hits.double() / truths)
+
+
+def interpolated_points(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
+    """As YOLO has it: rates interpolated between scores, and counts worked back from them."""
+    precision, recall = sweep.interpolated(confidences)
+    truths = sweep.truths[:, None]
+    hits = (recall * truths).nan_to_num_(0).round_()
+    false = (hits / (precision + 1e-16) - hits).round_().long()
+    precision.masked_fill_(truths == 0, torch.nan)
+    return OperatingPoint(confidences, hits.long(), false, truths - hits.long(), precision, recall)

@@ -16,11 +16,11 @@ from lightning_map.engine.ranking import Ranking
 from lightning_map.engine.sweep import Sweep, smoothed_peak
 from lightning_map.evaluation import Evaluation
 from lightning_map.results import plots
-from lightning_map.results.operating import OperatingPoint
+from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points
 from lightning_map.results.report_table import report_table
 from lightning_map.results.summary import figures
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
-from lightning_map.results.uncertainty import Comparison, Interval, check_resampling, class_changes
+from lightning_map.results.uncertainty import Comparison, Interval, check_resampling, class_changes, interval_around
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -115,7 +115,7 @@ class Report(Tabulated):
         confidence = sweep.best_confidence() if confidence is None else confidence
         # Where nothing is ever found, there is no best confidence, and every detection is kept.
         asked = self.classes.new_tensor([confidence], dtype=torch.float64)
-        point = OperatingPoint.counted(sweep, asked.masked_fill(asked.isnan(), -math.inf)).at(0)
+        point = counted_points(sweep, asked.masked_fill(asked.isnan(), -math.inf)).at(0)
         return replace(point, confidence=asked[0])
 
     @property
@@ -132,11 +132,11 @@ class Report(Tabulated):
         """Counts and rates `[K, Q]` at ascending `confidences` `[Q]`, by default 1,000 from 0 to 1."""
         sweep = self._sweep(iou)
         if confidences is None:
-            read = OperatingPoint.interpolated if self._rules.smoothed_f1 else OperatingPoint.counted
+            read = interpolated_points if self._rules.smoothed_f1 else counted_points
             return read(sweep, sweep.grid())
         if confidences.ndim != 1 or (confidences.diff() < 0).any():
             raise ValueError("`confidences` must be a 1-D tensor in ascending order")
-        return OperatingPoint.counted(sweep, confidences.to(self.classes.device, torch.float64))
+        return counted_points(sweep, confidences.to(self.classes.device, torch.float64))
 
     def pr_curves(self, iou: float | None = None) -> PRCurve:
         """The interpolated curves: `recall` `[R]`, and `precision` and `confidence` `[K, R]` at those recalls."""
@@ -157,7 +157,7 @@ class Report(Tabulated):
     def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
         """An interval for `map`, from resampling the images."""
         check_resampling(resamples, level)
-        interval = Interval.of(self._scalars["map"], self._resampled(resamples, seed), level)
+        interval = interval_around(self._scalars["map"], self._resampled(resamples, seed), level)
         return Interval(interval.value, max(interval.low, 0.0), min(interval.high, 1.0), level)
 
     def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
@@ -169,7 +169,7 @@ class Report(Tabulated):
             raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
         ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
         after, before = self._scalars["map"], baseline._scalars["map"]
-        difference = Interval.of(after - before, ours - theirs, level)
+        difference = interval_around(after - before, ours - theirs, level)
         return Comparison(before, after, difference, class_changes(baseline._rows, self._rows))
 
     def table(self, max_rows: int | None = MOST_ROWS) -> str:

@@ -19,16 +19,6 @@ class Interval:
     high: float
     level: float
 
-    @classmethod
-    def of(cls, value: float, resampled: Tensor, level: float) -> "Interval":
-        """The central share `level` of the `resampled` figures, moved so that its median is `value`.
-
-        Resampling shifts mAP, as rare classes drop out and repeated images raise the envelope. That is no uncertainty.
-        """
-        tail = (1 - level) / 2
-        low, median, high = resampled.nanquantile(resampled.new_tensor([tail, 0.5, 1 - tail])).tolist()
-        return cls(value, value + low - median, value + high - median, level)
-
     def to_dict(self) -> dict[str, Any]:
         return dict(strict_json(vars(self)))
 
@@ -66,6 +56,16 @@ class Comparison(Tabulated):
                 [f"Difference {self.difference}: {verdict} what the choice of images explains"],
             )
         ]
+
+
+def interval_around(value: float, resampled: Tensor, level: float) -> Interval:
+    """The central share `level` of the `resampled` figures, moved so that its median is `value`.
+
+    Resampling shifts mAP, as rare classes drop out and repeated images raise the envelope. That is no uncertainty.
+    """
+    tail = (1 - level) / 2
+    low, median, high = resampled.nanquantile(resampled.new_tensor([tail, 0.5, 1 - tail])).tolist()
+    return Interval(value, value + low - median, value + high - median, level)
 
 
 def class_changes(baseline: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""Primitives on flat tensors. Nothing here knows about detection, and nothing elsewhere tells the CPU from a GPU."""
+"""Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device.
+
+Names such as `take`, `where` and `repeat` mean what they mean in NumPy, not in torch.
+"""
 
 from lightning_map.segments.kernels import allocate, chunk_size, compare, count_reached, mark, put, repeat, take, where
 from lightning_map.segments.runs import (

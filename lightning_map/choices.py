@@ -1,0 +1,7 @@
+"""Choices and defaults that the command line's help shares with the library. This imports nothing, so help is quick."""
+
+IOU_TYPES = ("bbox", "segm", "keypoints")
+FORMATS = ("coco", "yolo", "voc", "dota", "text")
+
+#: The score and the overlap at which Ultralytics fills its confusion matrix.
+CONFIDENCE, CONFUSION_IOU = 0.25, 0.45
