@@ -1,12 +1,15 @@
 """The manual's examples run, its links lead somewhere, and it names everything public."""
 
 import re
+from unittest import mock
 
 import pytest
 
 import lightning_map
 from lightning_map.cli import _parser
+from lightning_map.protocols import PROTOCOLS
 from tests.conftest import ROOT
+from tests.scenes import filled, quietly, tied_scene
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,8 +23,9 @@ def text_of(page):
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for block in re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL):
-        exec(compile(block, page.name, "exec"), namespace)
+    with mock.patch.dict(PROTOCOLS):  # an example adds one
+        for block in re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL):
+            exec(compile(block, page.name, "exec"), namespace)
     printed = capsys.readouterr().out
     for shown in re.findall(r"```\n\n```text\n(.*?)```", text_of(page), re.DOTALL):
         assert shown in printed
@@ -44,3 +48,11 @@ def test_public_names_and_options_are_documented():
         assert f"`{name}" in api
     for option in set(re.findall(r"--[a-z-]+", _parser().format_help())) - {"--help", "--version"}:
         assert option in files
+
+
+def test_every_member_of_the_results_is_documented():
+    metric = filled(*tied_scene(0))
+    report, code = quietly(metric.report), "".join(map(text_of, PAGES))
+    results = report, quietly(metric.diagnose), report.operating_point(), report.bootstrap(2), report.compare(report, 2)
+    members = {name for result in results for name in dir(result) if not name.startswith("_")}
+    assert not {name for name in members if not re.search(rf"[`.]{name}\b", code)}
