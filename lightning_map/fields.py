@@ -19,7 +19,7 @@ _HINTS = {
     "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
     "cls": "; `adapters.from_yolo` converts YOLO batches",
 }
-# Where `torch.cat` brings mixed types to one of these, it has rounded nothing.
+# Where `torch.cat` brings mixed types to one of these, `join` would do no better.
 _WIDEST_TYPES = (torch.int64, torch.float64)
 _dtype_of = attrgetter("dtype")
 

@@ -76,7 +76,9 @@ def _image_ids(target: Images) -> Tensor:
 def _id_tensor(value: object) -> Tensor:
     """`[1]` for one integer, bare or in a tensor, an array or a list; `EMPTY` for anything else."""
     if isinstance(value, Tensor):
-        return value.reshape(1) if value.numel() == 1 and not value.is_floating_point() else EMPTY
+        if value.numel() != 1 or value.is_floating_point():
+            return EMPTY
+        return value if value.ndim == 1 else value.reshape(1)  # a reshape for each image would slow `update`
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, (list, tuple)) and len(value) == 1:

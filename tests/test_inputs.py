@@ -131,8 +131,8 @@ def test_mixed_dtypes_round_nothing():
 
 
 def test_an_empty_float_tensor_does_not_round_integer_scores():
-    preds = [image([ELSEWHERE, BOX]) | {"scores": torch.tensor([2**24, 2**24 + 1])}, NOTHING]
-    preds[1] = preds[1] | {"scores": torch.tensor([])}
+    scored = image([ELSEWHERE, BOX]) | {"scores": torch.tensor([2**24, 2**24 + 1])}
+    preds = [scored, NOTHING | {"scores": torch.tensor([])}]
     assert computed(preds, [image([BOX]), image([])])["map"] == 1
 
 

@@ -79,7 +79,8 @@ def sample(ranking: Ranking, thresholds: range) -> tuple[Tensor, Tensor]:
         precisions.append(pad(curves.envelope(), (1, 0))[point])
         confidence = pad(take(scores, curves.places()), (1, 0))[point]
         confidences.append(torch.where(points == 0, top_scores[:, None], confidence))
-    precision, confidence = (torch.cat(part).masked_fill_(truths == 0, torch.nan) for part in (precisions, confidences))
+    undefined = truths == 0
+    precision, confidence = (torch.cat(part).masked_fill_(undefined, torch.nan) for part in (precisions, confidences))
     return precision, confidence
 
 
