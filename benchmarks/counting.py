@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_map.segments import kernels
+from lightning_map.ops import kernels
 
 # Ops whose result, or whose result's shape, the host must wait for.
 _WAITING = {"_local_scalar_dense", "nonzero", "bincount", "_unique2", "unique_consecutive", "equal", "masked_select"}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks import peers
 from benchmarks.harness import Options, fed, header, ms, row, summary
 from benchmarks.workloads import WORKLOADS, Workload, generate
-from lightning_map.distributed import gather_bytes
+from lightning_map.distributed.exchange import gather_bytes
 
 
 def memory(options: Options) -> None:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_map import adapters, functional
-    from lightning_map.files import diagnose_files, evaluate_files
     from lightning_map.metric import MeanAveragePrecision
     from lightning_map.results.diagnosis import Diagnosis
     from lightning_map.results.drawing import draw_mistakes
     from lightning_map.results.report import Report
+    from lightning_map.saved import diagnose_files, evaluate_files
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,9 +28,9 @@ _HOMES = {
     "Diagnosis": "results.diagnosis",
     "MeanAveragePrecision": "metric",
     "Report": "results.report",
-    "diagnose_files": "files",
+    "diagnose_files": "saved",
     "draw_mistakes": "results.drawing",
-    "evaluate_files": "files",
+    "evaluate_files": "saved",
 }
 
 

@@ -44,7 +44,7 @@ def _run(options: dict[str, Any]) -> int:
         if Path(output).resolve() in inputs:
             raise ValueError(f"{output} is an input, and would be overwritten")
 
-    from lightning_map.files import SavedRun
+    from lightning_map.saved import SavedRun
 
     run = SavedRun(truth, [predictions, baseline] if baseline else [predictions], **options)
     report = run.report()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from lightning_map.evaluation import Job, evaluate
-from lightning_map.fields import Images
-from lightning_map.inputs import as_state, read_batch
-from lightning_map.instances import working_device
+from lightning_map.engine.pipeline import Job, evaluate
+from lightning_map.inputs.batch import as_state, read_batch
+from lightning_map.inputs.fields import Images
+from lightning_map.inputs.instances import working_device
 from lightning_map.results.summary import summarise
 from lightning_map.settings import AreaRanges, Settings
 

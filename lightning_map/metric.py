@@ -12,20 +12,20 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.utilities.prints import rank_zero_warn
 
 from lightning_map.choices import CONFIDENCE, CONFUSION_IOU
-from lightning_map.distributed import Exchange
-from lightning_map.evaluation import Evaluation, Examination, Job, evaluate, examine
-from lightning_map.fields import Images
-from lightning_map.identity import Replay
-from lightning_map.inputs import as_state, read_batch, state_layout
-from lightning_map.instances import Instances, State, working_device
+from lightning_map.distributed.exchange import Exchange
+from lightning_map.distributed.repeats import Replay
+from lightning_map.engine.pipeline import Evaluation, Examination, Job, evaluate, examine
+from lightning_map.inputs.batch import as_state, read_batch, state_layout
+from lightning_map.inputs.fields import Images
+from lightning_map.inputs.instances import Instances, State, working_device
+from lightning_map.integrations.loggers import EpochLog
+from lightning_map.integrations.samplers import replay_samplers
+from lightning_map.integrations.torchmetrics import BatchListMetric
 from lightning_map.protocols import Protocol
 from lightning_map.results.diagnosis import Diagnosis
 from lightning_map.results.report import Report
 from lightning_map.results.summary import summarise
 from lightning_map.settings import AreaRanges, ClassNames, Settings
-from lightning_map.stateful import BatchListMetric
-from lightning_map.trainer.logging import EpochLog
-from lightning_map.trainer.padding import replay_samplers
 
 _Result = TypeVar("_Result", Evaluation, Examination)
 
@@ -86,7 +86,7 @@ class MeanAveragePrecision(BatchListMetric):
 
     iou_thresholds = _argument("iou_thresholds", lambda protocol: protocol.iou_thresholds)
     rec_thresholds = _argument("rec_thresholds", lambda protocol: protocol.interpolation.points)
-    max_detection_thresholds = _argument("max_detection_thresholds", lambda protocol: protocol.caps)
+    max_detection_thresholds = _argument("max_detection_thresholds", lambda protocol: protocol.max_detections)
     box_format = _argument("box_format")
     class_metrics = _argument("class_metrics")
     extended_summary = _argument("extended_summary")
@@ -260,7 +260,7 @@ class MeanAveragePrecision(BatchListMetric):
 
     def tm_to_coco(self, name: str | PathLike[str] = "tm_map_input") -> None:
         """Write this process's images to `{name}_preds.json` and `{name}_target.json`."""
-        from lightning_map.formats.interop import write_coco
+        from lightning_map.files.interop import write_coco
 
         job = self._job(self._state(), None)
         write_coco(Instances(job.state, torch.device("cpu")), self._settings, name)
@@ -273,7 +273,7 @@ class MeanAveragePrecision(BatchListMetric):
         backend: str = "pycocotools",
     ) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
         """Read a COCO results file and its annotations as `(preds, target)`, with `xywh` boxes."""
-        from lightning_map.formats.interop import read_coco
+        from lightning_map.files.interop import read_coco
 
         return read_coco(coco_preds, coco_target, Settings("xywh", iou_type, backend=backend))
 

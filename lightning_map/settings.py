@@ -101,15 +101,15 @@ class Settings:
     def _overrides(self) -> dict[str, Any]:
         """The rules that the arguments set outright."""
         thresholds = _fractions("iou_thresholds", self.iou_thresholds)
-        caps = _numbers(
+        max_detections = _numbers(
             "max_detection_thresholds",
             self.max_detection_thresholds,
             "positive integers",
-            lambda cap: isinstance(cap, Integral) and 0 < int(cap) < 1 << 31,
+            lambda limit: isinstance(limit, Integral) and 0 < int(limit) < 1 << 31,
         )
         overrides = {
             "iou_thresholds": thresholds,
-            "caps": tuple(sorted(map(int, caps))),
+            "max_detections": tuple(sorted(map(int, max_detections))),
             "interpolation": self._interpolation(),
         }
         return {rule: value for rule, value in overrides.items() if value}

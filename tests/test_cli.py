@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from lightning_map.cli import main
-from tests import saved_files as saved
+from tests.support import saved_files as saved
 
 
 @pytest.fixture

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from lightning_map.engine.groups import Groups
 from lightning_map.geometry import Geometry
-from lightning_map.segments import (
+from lightning_map.ops import (
     chunk_size,
-    chunks,
     compare,
-    expand,
+    expand_ranges,
+    indices_of,
     ordered_bits,
-    repeat,
+    repeat_each,
+    rows_at,
     run_starts,
-    sort,
-    take,
-    where,
+    sort_keys,
+    split_runs,
 )
 
 # With more pairs than this for each detection, sorting detections by `x` costs less than the pairs that it spares.
@@ -36,14 +36,14 @@ class Candidates:
     """The pairs of some `truths` with the first `count` rows of their groups, less most that cannot reach `least`."""
 
     def __init__(
-        self, groups: Groups, geometry: Geometry, least: float, truths: slice, count: Tensor, region: Tensor
+        self, groups: Groups, geometry: Geometry, least: float, ground_truth: slice, count: Tensor, region: Tensor
     ) -> None:
-        start = groups.truth_start[truths]
+        start = groups.gt_start[ground_truth]
         extent = torch.stack([start.min(), (start + count).max(), count.sum()]).tolist() if len(start) else (0, 0, 0)
         first, last, pairs = extent
         #: How many pairs are looked at.
         self.pairs: int = pairs
-        self._first_truth, self._first_row = truths.start, first
+        self._first_gt, self._first_row = ground_truth.start, first
         #: Each truth's run of rows, counted from the first. Where `by_x` is set, it is a run of that order.
         self._start, self._count = start - first, count
         self.by_x: Tensor | None = None
@@ -51,32 +51,32 @@ class Candidates:
 
         cores = geometry.cores(groups.detection[first:last], least) if least > 1e-6 and self.pairs else None
         if cores is not None:
-            windows, widest = geometry.windows(truths, region, least)
+            windows, widest = geometry.windows(ground_truth, region, least)
             windows = _widened(windows, geometry.margin, least)
             if self.pairs > _CROWDED * (last - first):
                 self.by_x = self._narrow_by_x(groups.group[first:last], cores, windows, widest)
-                cores = take(cores, self.by_x)
+                cores = rows_at(cores, self.by_x)
             self._packed = _packed(cores), _packed(windows.roll(2, 1))
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The int32 `(row, truth)` by truth, a chunk at a time."""
-        for part, total in chunks(self._count, chunk_size(self._count), self.pairs):
-            truth, row = expand(self._start[part].int(), self._count[part].int(), total)
+        for part, total in split_runs(self._count, chunk_size(self._count), self.pairs):
+            gt, row = expand_ranges(self._start[part].int(), self._count[part].int(), total)
             if self._packed is not None:
                 cores, windows = self._packed
-                gaps = repeat(windows[part], self._count[part], total)
-                gaps.view(torch.float16).sub_(take(cores, row).view(torch.float16))
-                touching = where(compare(eq, gaps.bitwise_and_(_SIGNS), 0))
-                truth, row = take(truth, touching), take(row, touching)
-            row = row if self.by_x is None else take(self.by_x, row)
-            yield row.add_(self._first_row), truth.add_(self._first_truth + part.start)
+                gaps = repeat_each(windows[part], self._count[part], total)
+                gaps.view(torch.float16).sub_(rows_at(cores, row).view(torch.float16))
+                touching = indices_of(compare(eq, gaps.bitwise_and_(_SIGNS), 0))
+                gt, row = rows_at(gt, touching), rows_at(row, touching)
+            row = row if self.by_x is None else rows_at(self.by_x, row)
+            yield row.add_(self._first_row), gt.add_(self._first_gt + part.start)
 
     def _narrow_by_x(self, group: Tensor, cores: Tensor, windows: Tensor, widest: Tensor) -> Tensor:
         """The order of each group's rows by their cores' left side. Cuts each truth's run down to those in reach."""
         reach = (cores[:, 2] - cores[:, 0]).nan_to_num_(0).max().clamp(min=0).minimum(widest).float().mul_(1.001)
         group = run_starts(group).cumsum(0) << 32
-        keys, rows = sort(group + ordered_bits(cores[:, 0]), int(group[-1]) + (1 << 31))
-        own_group = take(group, self._start.clamp(max=group.shape[0] - 1))
+        keys, rows = sort_keys(group + ordered_bits(cores[:, 0]), int(group[-1]) + (1 << 31))
+        own_group = rows_at(group, self._start.clamp(max=group.shape[0] - 1))
         self._start = torch.searchsorted(keys, own_group + ordered_bits(windows[:, 0] - reach))
         end = torch.searchsorted(keys, own_group + ordered_bits(windows[:, 2]), right=True)
         self._count = (end - self._start).clamp_(min=0).minimum(self._count)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_map.engine.lanes import spread_bits
-from lightning_map.engine.ranking import Ranking
-from lightning_map.segments import chunk_size, count_before, in_each_row, repeat, take, where
+from lightning_map.engine.ordering import Ordering
+from lightning_map.ops import chunk_size, count_before, in_each_row, indices_of, repeat_each, rows_at
 
 # One int64 counts the true positives in its low half and all positives in its high half.
 _HALF = 32
@@ -26,14 +26,14 @@ class Curves:
     #: `[T * A * K + 1]`: where each curve's points start.
     starts: Tensor
     #: `[H]` each: the hits, and the true and false positives, up to the point.
-    hits: Tensor
+    tp: Tensor
     positives: Tensor
     #: Gives the place `[H]` of each point, which few callers need.
     places: Callable[[], Tensor]
 
     def spread(self, values: Tensor) -> Tensor:
         """`[H]`: each curve's one of `values` `[T, A, K]` or `[A, K]`, at all of its points."""
-        return repeat(values.expand(self.found.shape).reshape(-1), self.starts.diff(), self.hits.shape[0])
+        return repeat_each(values.expand(self.found.shape).reshape(-1), self.starts.diff(), self.tp.shape[0])
 
     def total(self, values: Tensor) -> Tensor:
         """`[T, A, K]`: the sum of `values` `[H]` over each curve."""
@@ -43,7 +43,7 @@ class Curves:
 
     def precision(self) -> Tensor:
         """`[H]` float64."""
-        return self.hits.double().div_(self.positives)
+        return self.tp.double().div_(self.positives)
 
     def envelope(self) -> Tensor:
         """`[H]`: the best precision at each point or later in its curve."""
@@ -52,16 +52,16 @@ class Curves:
         curve = torch.arange(self.found.numel(), device=self.found.device).mul_(2 * scale).view_as(self.found)
         precision = self.precision()
         key = (precision * scale).long().sub_(self.spread(curve))
-        return take(precision.flip(0), key.flip(0).cummax(0).indices).flip(0)
+        return rows_at(precision.flip(0), key.flip(0).cummax(0).indices).flip(0)
 
 
-def trace(ranking: Ranking, thresholds: range, peaks_only: bool = False) -> Iterator[Curves]:
+def trace(ordering: Ordering, thresholds: range, peaks_only: bool = False) -> Iterator[Curves]:
     """The curves of the given thresholds, in order, some thresholds at a time.
 
     `peaks_only` may leave out a hit that is followed by another: precision rises, so the later one has their envelope.
     """
-    for word, bits in ranking.lanes.words_of(thresholds):
-        steps = _Steps(ranking, word)
+    for word, bits in ordering.lanes.words_of(thresholds):
+        steps = _Steps(ordering, word)
         points = steps.peaks() if peaks_only else steps.outcomes
         size = max(1, 2 * chunk_size(points) // points.shape[0])
         for first in range(0, len(bits), size):
@@ -75,22 +75,22 @@ class _Steps:
     after one that is empty.
     """
 
-    def __init__(self, ranking: Ranking, word: int) -> None:
-        lanes, self.detections = ranking.lanes, ranking.order.shape[0]
-        self.shape = (lanes.areas, ranking.classes.shape[0])
-        hits, false = ranking.matches.hits[:, word], ranking.matches.false[:, word]
-        outcomes = lanes.by_area(hits).add_(lanes.by_area(hits | false), alpha=1 << _HALF).view(-1)
-        step = where(outcomes)
+    def __init__(self, ordering: Ordering, word: int) -> None:
+        lanes, self.detections = ordering.lanes, ordering.order.shape[0]
+        self.shape = (lanes.areas, ordering.classes.shape[0])
+        tp, fp = ordering.matches.tp[:, word], ordering.matches.fp[:, word]
+        outcomes = lanes.by_area(tp).add_(lanes.by_area(tp | fp), alpha=1 << _HALF).view(-1)
+        step = indices_of(outcomes)
         #: `[S]`: the thresholds at which each step is a hit, and in the high half those at which it is a positive.
-        self.outcomes = pad(take(outcomes, step), (1, 0))
+        self.outcomes = pad(rows_at(outcomes, step), (1, 0))
 
         #: `[S - 1]`: where each real step is in an `[A, N]` grid of places.
-        self.cell = take(in_each_row(ranking.place, lanes.areas, self.detections).view(-1), step)
-        class_cell = in_each_row(ranking.class_starts[:-1], lanes.areas, self.detections).view(-1)
+        self.cell = rows_at(in_each_row(ordering.place, lanes.areas, self.detections).view(-1), step)
+        class_cell = in_each_row(ordering.class_starts[:-1], lanes.areas, self.detections).view(-1)
         class_cell = pad(class_cell, (0, 1), value=lanes.areas * self.detections)
         #: `[A * K + 1]`: the step before each class's first.
         self.before_class = torch.searchsorted(self.cell, class_cell)
-        is_false = lanes.inside(ranking.excused).view(-1)
+        is_false = lanes.inside(ordering.excused).view(-1)
         others = count_before(is_false, torch.cat([class_cell, class_cell[:1], self.cell]))
         #: `[A * K + 1]` and `[S]`, in the high half: the other false positives before each class and each step.
         self.others_at_class, self.others = (others << _HALF).split([class_cell.shape[0], self.outcomes.shape[0]])
@@ -107,14 +107,14 @@ class _Steps:
         counts.view(-1).cumsum_(0)
         at_class = counts.index_select(1, self.before_class).add_(self.others_at_class)
 
-        point = where(spread_bits(points, bits).view(-1))
+        point = indices_of(spread_bits(points, bits).view(-1))
         before_curve = in_each_row(self.before_class[:-1], *counts.shape).view(-1)
         starts = pad(torch.searchsorted(point, before_curve, right=True), (0, 1), value=point.shape[0])
-        at_point = take(counts.add_(self.others).view(-1), point)
-        at_point -= repeat(at_class[:, :-1].reshape(-1), starts.diff(), point.shape[0])
+        at_point = rows_at(counts.add_(self.others).view(-1), point)
+        at_point -= repeat_each(at_class[:, :-1].reshape(-1), starts.diff(), point.shape[0])
         totals = at_class.diff().view(len(bits), *self.shape)
-        hits, positives = at_point.int(), at_point.bitwise_right_shift_(_HALF)
-        return Curves(totals.int(), totals >> _HALF, starts, hits, positives, lambda: self._places(point))
+        tp, positives = at_point.int(), at_point.bitwise_right_shift_(_HALF)
+        return Curves(totals.int(), totals >> _HALF, starts, tp, positives, lambda: self._places(point))
 
     def _places(self, point: Tensor) -> Tensor:
-        return take(pad(self.cell, (1, 0)), point % self.outcomes.shape[0]) % max(1, self.detections)
+        return rows_at(pad(self.cell, (1, 0)), point % self.outcomes.shape[0]) % max(1, self.detections)

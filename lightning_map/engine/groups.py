@@ -9,10 +9,20 @@ from operator import eq
 import torch
 from torch import Tensor
 
-from lightning_map.engine.labels import number_labels
-from lightning_map.instances import Instances, Objects
+from lightning_map.inputs.instances import Instances, Objects
+from lightning_map.ops import (
+    compare,
+    find_runs,
+    indices_of,
+    mask_of,
+    order_by_descending,
+    rows_at,
+    run_bounds,
+    run_positions,
+    unpermute,
+)
+from lightning_map.ops.labels import number_labels
 from lightning_map.protocols import Protocol
-from lightning_map.segments import compare, descending, find_runs, mark, put, run_bounds, run_positions, take, where
 
 
 class Groups:
@@ -23,40 +33,40 @@ class Groups:
     """
 
     def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
-        kinds: list[Objects] = [instances.detections, instances.truths]
+        kinds: list[Objects] = [instances.detections, instances.ground_truth]
         if instances.checked is not None:
             kinds += [instances.checked.negative, instances.checked.not_exhaustive]
         count, (group, *named) = _group_keys(kinds, instances.image_count, pooled)
-        most = protocol.caps[-1] if protocol.caps else 0
-        cap = most if instances.most_detections > most else 0  # 0 where no image is full enough for it to cut
+        most = protocol.max_detections[-1] if protocol.max_detections else 0
+        limit = most if instances.most_detections > most else 0  # 0 where no image is full enough for it to cut
 
-        group_cap = 0 if protocol.cap_per_image else cap
-        chosen = None if complete else _that_matter(group, torch.cat(named), count, group_cap)
+        group_limit = 0 if protocol.limit_per_image else limit
+        chosen = None if complete else _that_matter(group, torch.cat(named), count, group_limit)
         #: `[R]` each: the detection in each row, and the number of its group.
         self.detection = _sorted(instances, group, count, chosen)
-        self.group = take(group, self.detection)
+        self.group = rows_at(group, self.detection)
         bounds = run_bounds(self.group)
 
         #: `[N]`: how many detections come before each in the count towards the cap, up to the cap.
-        self.rank = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
-        if most and not protocol.cap_per_image:
-            ranks = run_positions(self.group, bounds).clamp_(max=most).to(self.rank.dtype)
-            self.rank.scatter_(0, self.detection, ranks)
-        elif cap or len(protocol.caps) > 1:
+        self.position = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
+        if most and not protocol.limit_per_image:
+            positions = run_positions(self.group, bounds).clamp_(max=most).to(self.position.dtype)
+            self.position.scatter_(0, self.detection, positions)
+        elif limit or len(protocol.max_detections) > 1:
             image = instances.detections.image
-            ranks = run_positions(image, instances.detection_starts).clamp_(max=most).to(self.rank.dtype)
-            self.rank = put(ranks, _sorted(instances, image, instances.image_count, None))
+            positions = run_positions(image, instances.detection_starts).clamp_(max=most).to(self.position.dtype)
+            self.position = unpermute(positions, _sorted(instances, image, instances.image_count, None))
 
         #: `[N]`, if there are any: the detections beyond the cap, which have no rows.
-        self.cut = compare(eq, self.rank, cap) if cap and int(self.rank.max()) == cap else None
+        self.cut = compare(eq, self.position, limit) if limit and int(self.position.max()) == limit else None
         if self.cut is not None:
-            kept = where(~take(self.cut, self.detection))
-            self.detection, self.group = take(self.detection, kept), take(self.group, kept)
+            kept = indices_of(~rows_at(self.cut, self.detection))
+            self.detection, self.group = rows_at(self.detection, kept), rows_at(self.group, kept)
             bounds = run_bounds(self.group)
 
         #: The first row and the number of rows in the group of each truth, `[G]` each. For a federated data set,
         #: `checked` has the same for the negative classes and for the classes that are not exhaustive.
-        (self.truth_start, self.truth_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in named)
+        (self.gt_start, self.gt_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in named)
 
 
 def _group_keys(kinds: list[Objects], images: int, pooled: bool) -> tuple[int, list[Tensor]]:
@@ -72,16 +82,16 @@ def _group_keys(kinds: list[Objects], images: int, pooled: bool) -> tuple[int, l
     ]
 
 
-def _that_matter(group: Tensor, named: Tensor, count: int, cap: int) -> Tensor:
+def _that_matter(group: Tensor, named: Tensor, count: int, limit: int) -> Tensor:
     """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
     # A table of all groups could dwarf the detections, so its size follows theirs, and low bits are the hash.
     slots = 1 << min(count, 2 * group.shape[0]).bit_length()
     if slots < count:
         group, named = group & (slots - 1), named & (slots - 1)
-    matters = mark(named, slots)
-    if cap:
-        matters |= group.bincount(minlength=slots) > cap
-    return where(take(matters, group))
+    matters = mask_of(named, slots)
+    if limit:
+        matters |= group.bincount(minlength=slots) > limit
+    return indices_of(rows_at(matters, group))
 
 
 def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
@@ -90,7 +100,7 @@ def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | Non
     if chosen is None:
         chosen = torch.arange(keys.shape[0], device=keys.device)
     else:
-        score, image, keys = take(score, chosen), take(image, chosen), take(keys, chosen)
+        score, image, keys = rows_at(score, chosen), rows_at(image, chosen), rows_at(keys, chosen)
     # No detection leaves its image, so its position there is name enough.
-    first = take(instances.detection_starts, image)
-    return descending(score, keys, bound, names=chosen.sub_(first)).add_(first)
+    first = rows_at(instances.detection_starts, image)
+    return order_by_descending(score, keys, bound, names=chosen.sub_(first)).add_(first)

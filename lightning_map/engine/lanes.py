@@ -12,8 +12,8 @@ from operator import gt, lt
 import torch
 from torch import Tensor
 
+from lightning_map.ops import compare, count_reached, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.segments import compare, count_reached, take
 
 _WORD_BITS, _MOST_PER_WORD = 63, 31  # both clear of the sign bit, of an int64 and of an int32
 
@@ -39,7 +39,7 @@ class Lanes:
 
     def passed(self, level: Tensor) -> Tensor:
         """`[n, W]`: the lanes of the `level` `[n]` lowest thresholds."""
-        return take(self._passed_by_level, level)
+        return rows_at(self._passed_by_level, level)
 
     def outside(self, areas: Tensor) -> Tensor:
         """`[n]` signed integers: bit `a` is set where the size lies outside area range `a`."""
@@ -60,9 +60,9 @@ class Lanes:
 
     def of_areas(self, bits: Tensor) -> Tensor:
         """`[n]`: the lanes, in any one word, of the area ranges set in `bits` `[n]`."""
-        lanes = take(self._by_area_byte[0], bits.int() & 255)
+        lanes = rows_at(self._by_area_byte[0], bits.int() & 255)
         for byte in range(1, len(self._by_area_byte)):
-            lanes |= take(self._by_area_byte[byte], (bits >> 8 * byte) & 255)
+            lanes |= rows_at(self._by_area_byte[byte], (bits >> 8 * byte) & 255)
         return lanes
 
     def by_area(self, word: Tensor) -> Tensor:

@@ -18,18 +18,18 @@ from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.pairs import Edges
-from lightning_map.segments import (
+from lightning_map.ops import (
     Table,
-    argsort,
-    descending,
     earlier_bits,
-    mark,
-    put,
+    indices_of,
+    mask_of,
+    order_by,
+    order_by_descending,
+    rows_at,
     run_positions,
     run_starts,
-    sort,
-    take,
-    where,
+    sort_keys,
+    unpermute,
 )
 
 # The walk takes over at this many offers, or when a round leaves more than this share of them.
@@ -43,7 +43,7 @@ class _Offers(Table):
     edge: Tensor
     row: Tensor
     #: Both numbered from 0, for the truths in play.
-    truth: Tensor
+    gt: Tensor
     group: Tensor
     #: Words of lanes: where the edge can still match, where its truth is a last resort, and where it can be used up.
     open: Tensor
@@ -61,45 +61,47 @@ def match(edges: Edges, lanes: Lanes, ignored: Tensor, reusable: Tensor, group: 
         return edges, lanes.passed(edges.row)
     rival = _has_rival(edges.row)
     if not lanes.protocol.second_choice:
-        ranked = _by_preference(edges, where(rival), lanes.protocol.tie)
-        edges = edges.filter(~rival | mark(take(ranked, where(run_starts(take(edges.row, ranked)))), len(edges)))
+        ranked = _by_preference(edges, indices_of(rival), lanes.protocol.tie)
+        edges = edges.filter(
+            ~rival | mask_of(rows_at(ranked, indices_of(run_starts(rows_at(edges.row, ranked)))), len(edges))
+        )
         rival = torch.zeros_like(edges.row, dtype=torch.bool)
 
     # Step 1. An edge's `floor` is the most thresholds that an earlier detection without a rival edge passes for its
     # truth. Each truth's levels are lifted above the last one's, so one running maximum serves them all.
-    level, is_reusable = lanes.level(edges.overlap), take(reusable, edges.truth)
-    before_truth = edges.truth.long() * (lanes.thresholds + 1)
-    reached = (before_truth + level * ~(rival | is_reusable)).cummax(0).values
-    floor = reached.roll(1).sub_(before_truth).clamp_(min=0)
+    level, is_reusable = lanes.level(edges.overlap), rows_at(reusable, edges.gt)
+    before_gt = edges.gt.long() * (lanes.thresholds + 1)
+    reached = (before_gt + level * ~(rival | is_reusable)).cummax(0).values
+    floor = reached.roll(1).sub_(before_gt).clamp_(min=0)
     floor[0] = 0
-    alive = where(level > floor)
-    edges, rival, is_reusable = edges.select(alive), take(rival, alive), take(is_reusable, alive)
-    matched = lanes.passed(take(level, alive)) ^ lanes.passed(take(floor, alive))
+    alive = indices_of(level > floor)
+    edges, rival, is_reusable = edges.at(alive), rows_at(rival, alive), rows_at(is_reusable, alive)
+    matched = lanes.passed(rows_at(level, alive)) ^ lanes.passed(rows_at(floor, alive))
 
     # Steps 2 and 3, for the truths that a detection with a choice could use up.
-    contested = mark(take(edges.truth, where(rival & ~is_reusable)), ignored.shape[0])
-    edge = _by_preference(edges, where(rival | take(contested, edges.truth)), lanes.protocol.tie)
+    contested = mask_of(rows_at(edges.gt, indices_of(rival & ~is_reusable)), ignored.shape[0])
+    edge = _by_preference(edges, indices_of(rival | rows_at(contested, edges.gt)), lanes.protocol.tie)
     if edge.numel():
-        row, truth = take(edges.row, edge), take(edges.truth, edge)
-        group, last_resort = take(group, truth), lanes.of_areas(take(ignored, truth))
-        truth, group = truth - truth.min(), group - group.min()
-        exclusive = take(is_reusable, edge).long() - 1  # all lanes, or none
+        row, gt = rows_at(edges.row, edge), rows_at(edges.gt, edge)
+        group, last_resort = rows_at(group, gt), lanes.of_areas(rows_at(ignored, gt))
+        gt, group = gt - gt.min(), group - group.min()
+        exclusive = rows_at(is_reusable, edge).long() - 1  # all lanes, or none
         for word in matched.unbind(1):
-            _settle(_Offers(edge, row, truth, group, take(word, edge), last_resort, exclusive), word)
+            _settle(_Offers(edge, row, gt, group, rows_at(word, edge), last_resort, exclusive), word)
     return edges, matched
 
 
 def _has_rival(row: Tensor) -> Tensor:
     """Whether each edge's detection has another."""
     row = row - row.min()
-    return take(row.bincount() > 1, row)
+    return rows_at(row.bincount() > 1, row)
 
 
 def _by_preference(edges: Edges, chosen: Tensor, tie: str) -> Tensor:
     """The ascending edge numbers `chosen`, by detection and then from its best truth to its worst."""
     chosen = chosen.flip(0) if tie == "last" else chosen
-    chosen = take(chosen, descending(take(edges.overlap, chosen)))
-    return take(chosen, sort(take(edges.row, chosen))[1])
+    chosen = rows_at(chosen, order_by_descending(rows_at(edges.overlap, chosen)))
+    return rows_at(chosen, sort_keys(rows_at(edges.row, chosen))[1])
 
 
 def _settle(offers: _Offers, matched: Tensor) -> None:
@@ -107,14 +109,14 @@ def _settle(offers: _Offers, matched: Tensor) -> None:
     before = math.inf
     while FEW_OFFERS < len(offers) <= before * MOST_LEFT:
         before = len(offers)
-        truths, groups = torch.stack([offers.truth.max(), offers.group.max()]).add_(1).tolist()
+        ground_truth, groups = torch.stack([offers.gt.max(), offers.group.max()]).add_(1).tolist()
         proposed, with_fallback = _propose(offers)
-        refused = _refuse(offers.truth, proposed & offers.exclusive, truths)
+        refused = _refuse(offers.gt, proposed & offers.exclusive, ground_truth)
         matched.scatter_(0, offers.edge, proposed & ~refused)
         # A group is settled once no refused detection has another truth to try.
-        unsettled = mark(take(offers.group, where(proposed & refused & with_fallback)), groups)
+        unsettled = mask_of(rows_at(offers.group, indices_of(proposed & refused & with_fallback)), groups)
         offers.open.bitwise_and_(~refused)
-        offers = offers.filter(take(unsettled, offers.group) & offers.open.bool())
+        offers = offers.filter(rows_at(unsettled, offers.group) & offers.open.bool())
     matched.scatter_(0, offers.edge, _walk(offers))
 
 
@@ -124,32 +126,32 @@ def _propose(offers: _Offers) -> tuple[Tensor, Tensor]:
     positions = run_positions(offers.row)
     earlier_counted, earlier_open = earlier_bits(torch.stack([counted, offers.open]), positions)
     starts = positions == 0
-    last = take(where(starts.roll(-1)), starts.cumsum(0) - 1)
-    any_counted = take(earlier_counted | counted, last)
+    last = rows_at(indices_of(starts.roll(-1)), starts.cumsum(0) - 1)
+    any_counted = rows_at(earlier_counted | counted, last)
     proposed = (counted & ~earlier_counted) | (offers.open & ~(earlier_open | any_counted))
-    return proposed, take(earlier_open, last)
+    return proposed, rows_at(earlier_open, last)
 
 
-def _refuse(truth: Tensor, proposed: Tensor, truths: int) -> Tensor:
+def _refuse(gt: Tensor, proposed: Tensor, ground_truth: int) -> Tensor:
     """The lanes in which an earlier detection has proposed to each offer's truth."""
-    queue = argsort(truth, truths)
-    return put(earlier_bits(take(proposed, queue), run_positions(take(truth, queue))), queue)
+    queue = order_by(gt, ground_truth)
+    return unpermute(earlier_bits(rows_at(proposed, queue), run_positions(rows_at(gt, queue))), queue)
 
 
 def _walk(offers: _Offers) -> Tensor:
     """Match one detection after another, on the host."""
-    columns = torch.stack([offers.row, offers.truth, offers.open, offers.ignored, offers.exclusive])
-    rows, truths, lanes, ignored, exclusive = columns.tolist()
+    columns = torch.stack([offers.row, offers.gt, offers.open, offers.ignored, offers.exclusive])
+    rows, ground_truth, lanes, ignored, exclusive = columns.tolist()
     starts = [offer for offer, row in enumerate(rows) if not offer or row != rows[offer - 1]]
     matched = [0] * len(rows)
-    taken = dict.fromkeys(truths, 0)
+    taken = dict.fromkeys(ground_truth, 0)
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
         wanted = -1
         for flip in (-1, 0):  # the truths that count, then the ignored ones
             for offer in range(start, end):
-                won = wanted & lanes[offer] & (ignored[offer] ^ flip) & ~taken[truths[offer]]
+                won = wanted & lanes[offer] & (ignored[offer] ^ flip) & ~taken[ground_truth[offer]]
                 if won:
                     matched[offer] |= won
-                    taken[truths[offer]] |= won & exclusive[offer]
+                    taken[ground_truth[offer]] |= won & exclusive[offer]
                     wanted &= ~won
     return columns.new_tensor(matched)

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import ImageRows
-from lightning_map.segments import sort, take, where
+from lightning_map.ops import indices_of, rows_at, sort_keys
 
 Matrices = dict[tuple[int, int], Tensor | list[float]]
 
@@ -23,19 +23,19 @@ class Overlaps(ImageRows):
 
     @classmethod
     def of(cls, assignment: Assignment) -> "Overlaps":
-        truths = assignment.instances.truths
+        ground_truth = assignment.instances.ground_truth
         edges = Edges.cat(list(assignment.edges(0.0, with_broken=True)))
-        edges = edges.select(sort(edges.row)[1])
-        label = take(assignment.labels_of(truths), edges.truth)
-        width = take(edges.row.bincount(), edges.row)
-        return cls(take(truths.image, edges.truth), label, width, edges.overlap.float())
+        edges = edges.at(sort_keys(edges.row)[1])
+        label = rows_at(assignment.labels_of(ground_truth), edges.gt)
+        width = rows_at(edges.row.bincount(), edges.row)
+        return cls(rows_at(ground_truth.image, edges.gt), label, width, edges.overlap.float())
 
     def matrices(self, images: int, labels: list[int], device: torch.device) -> Matrices:
         """As pycocotools has them: by `(image, label)`, with an empty list where either side has no objects."""
         matrices: Matrices = {(image, label): [] for image in range(images) for label in labels}
         keys = torch.stack([self.image, self.label, self.width], 1)
-        first = where(torch.cat([keys.new_ones(min(1, len(self))), keys.diff(dim=0).any(1)]))
+        first = indices_of(torch.cat([keys.new_ones(min(1, len(self))), keys.diff(dim=0).any(1)]))
         blocks = self.overlap.to(device, copy=True).tensor_split(first[1:].tolist())
-        for (image, label, width), block in zip(take(keys, first).tolist(), blocks, strict=False):
+        for (image, label, width), block in zip(rows_at(keys, first).tolist(), blocks, strict=False):
             matrices[image, label] = block.view(-1, width)
         return matrices

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_map.engine.candidates import Candidates
 from lightning_map.engine.groups import Groups
 from lightning_map.geometry import Geometry
-from lightning_map.segments import Table, argsort, chunk_size, compare, take
+from lightning_map.ops import Table, chunk_size, compare, order_by, rows_at
 
 MAX_PAIRS = 10**10
 MAX_EDGES = 2 * 10**8
@@ -22,7 +22,7 @@ class Edges(Table):
     """By truth, and for each truth by row: from the most confident detection down."""
 
     row: Tensor
-    truth: Tensor
+    gt: Tensor
     overlap: Tensor
 
 
@@ -34,23 +34,23 @@ def find_edges(
     For each of the `G` truths, `image` is its image, `usable` says whether it takes part, and `region` whether it is
     measured by the detection's share.
     """
-    size, count, found = max(1, chunk_size(image) // 4), groups.truth_count * usable, 0
+    size, count, found = max(1, chunk_size(image) // 4), groups.gt_count * usable, 0
     cuts = [0, image.shape[0]]
     if image.shape[0] > size:
         cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
     for first, last in pairwise(cuts):
-        truths, parts = slice(first, last), []
-        candidates = Candidates(groups, geometry, least, truths, count[truths], region[truths])
+        ground_truth, parts = slice(first, last), []
+        candidates = Candidates(groups, geometry, least, ground_truth, count[ground_truth], region[ground_truth])
         _check_size(candidates.pairs, MAX_PAIRS, "to compare")
-        for row, truth in candidates:
-            overlap = geometry.overlap(take(groups.detection, row), truth, take(region, truth), least)
-            parts.append(Edges(row, truth, overlap).filter(compare(ge, overlap, least)))
+        for row, gt in candidates:
+            overlap = geometry.overlap(rows_at(groups.detection, row), gt, rows_at(region, gt), least)
+            parts.append(Edges(row, gt, overlap).filter(compare(ge, overlap, least)))
             found += len(parts[-1])
             _check_size(found, MAX_EDGES, "that overlap")
         edges = Edges.cat(parts)
         if candidates.by_x is not None:
-            key = edges.row.add((edges.truth - first).long(), alpha=groups.detection.shape[0])
-            edges = edges.select(argsort(key, (last - first) * groups.detection.shape[0]))
+            key = edges.row.add((edges.gt - first).long(), alpha=groups.detection.shape[0])
+            edges = edges.at(order_by(key, (last - first) * groups.detection.shape[0]))
         yield edges
 
 

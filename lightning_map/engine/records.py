@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
-from lightning_map.segments import Table, argsort, compare, ranges, run_bounds, take, where
+from lightning_map.ops import Table, compare, indices_of, order_by, ranges, rows_at, run_bounds
 
 #: What a detection that matches in some lane has for `excused`: every bit, as its match record speaks for it.
 MATCHED = -1
@@ -32,7 +32,7 @@ class DetectionRecords(ImageRows):
     label: Tensor
     score: Tensor
     #: How many detections come before it in the count towards the cap, up to the cap.
-    rank: Tensor
+    position: Tensor
     #: Bit `a` is set where the detection is no false positive in area range `a`; or else `MATCHED`.
     excused: Tensor
 
@@ -45,12 +45,12 @@ class DetectionRecords(ImageRows):
 class MatchRecords(ImageRows):
     """For each `MATCHED` detection, the words `[M, W]` of the lanes in which it is a true and a false positive."""
 
-    hits: Tensor
-    false: Tensor
+    tp: Tensor
+    fp: Tensor
 
 
 @dataclass(frozen=True)
-class TruthRecords(ImageRows):
+class GroundTruthRecords(ImageRows):
     label: Tensor
     #: Bit `a` is set where the truth does not count in area range `a`.
     ignored: Tensor
@@ -60,7 +60,7 @@ class TruthRecords(ImageRows):
 class Records:
     detections: DetectionRecords
     matches: MatchRecords
-    truths: TruthRecords
+    ground_truth: GroundTruthRecords
 
     @property
     def device(self) -> torch.device:
@@ -68,28 +68,28 @@ class Records:
 
     def outcomes(self, lanes: Lanes, threshold: int, area: int = 0) -> tuple[Tensor, Tensor]:
         """`[N]` each, in one lane: true positives, and true or false positives."""
-        matched = where(self.detections.matched)
-        hits, false = (lanes.holds(words, threshold, area) for words in (self.matches.hits, self.matches.false))
-        counted = (~self.detections.excused & (1 << area)).bool().scatter_(0, matched, hits | false)
-        return counted.new_zeros(counted.shape).scatter_(0, matched, hits), counted
+        matched = indices_of(self.detections.matched)
+        tp, fp = (lanes.holds(words, threshold, area) for words in (self.matches.tp, self.matches.fp))
+        counted = (~self.detections.excused & (1 << area)).bool().scatter_(0, matched, tp | fp)
+        return counted.new_zeros(counted.shape).scatter_(0, matched, tp), counted
 
-    def capped(self, cap: int, lanes: Lanes) -> "Records":
+    def limited(self, limit: int, lanes: Lanes) -> "Records":
         """As if matched under a lower cap, which changes nothing for the detections within it."""
-        beyond = self.detections.rank >= cap
+        beyond = self.detections.position >= limit
         detections = replace(self.detections, excused=self.detections.excused.masked_fill(beyond, lanes.all_areas))
-        matches = self.matches.filter(~take(beyond, where(self.detections.matched)))
-        return Records(detections, matches, self.truths)
+        matches = self.matches.filter(~rows_at(beyond, indices_of(self.detections.matched)))
+        return Records(detections, matches, self.ground_truth)
 
 
 def merge_rows(parts: list[_Rows], slots: list[Tensor], images: int) -> _Rows:
     """Join several processes' tables in image order. `slots[p][i]` is the new position of image `i` of part `p`, or -1
     if it is to be dropped.
     """
-    moved = [replace(part, image=take(slot, part.image)) for part, slot in zip(parts, slots, strict=True)]
+    moved = [replace(part, image=rows_at(slot, part.image)) for part, slot in zip(parts, slots, strict=True)]
     joined = type(parts[0]).cat(moved)
     # An image's rows lie together, so it is enough to sort the runs.
     bounds = run_bounds(joined.image)
-    image = take(joined.image, bounds[:-1])
-    runs = where(image >= 0)
-    runs = take(runs, argsort(take(image, runs), images))
-    return joined.select(ranges(take(bounds, runs), take(bounds.diff(), runs)))
+    image = rows_at(joined.image, bounds[:-1])
+    runs = indices_of(image >= 0)
+    runs = rows_at(runs, order_by(rows_at(image, runs), images))
+    return joined.at(ranges(rows_at(bounds, runs), rows_at(bounds.diff(), runs)))

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from lightning_map.fields import Side
-from lightning_map.instances import Instances
+from lightning_map.inputs.fields import Side
+from lightning_map.inputs.instances import Instances
 from lightning_map.protocols import Protocol
 from lightning_map.settings import Settings
 
@@ -20,9 +20,9 @@ class Geometry(ABC):
     #: `[N]` float64 sizes for the area ranges. NaN lies in every range.
     detection_areas: Tensor
     #: `[G]` float64 sizes, for the truths that come without an `area`.
-    truth_areas: Tensor
+    gt_areas: Tensor
     #: `[G, 4]`: `x1, y1, x2, y2` of the upright box round each truth.
-    truth_extents: Tensor
+    gt_extents: Tensor
     #: How far beyond its extent a truth reaches.
     margin: int = 0
     #: `[N]`, if there are any: detections that are not finite, and so match nothing.
@@ -32,14 +32,14 @@ class Geometry(ABC):
 
     @staticmethod
     @abstractmethod
-    def read(detections: Side, truths: Side, settings: Settings) -> dict[str, Tensor]:
+    def read(detections: Side, ground_truth: Side, settings: Settings) -> dict[str, Tensor]:
         """Check one batch and return the columns to keep."""
 
     @abstractmethod
     def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None: ...
 
     @abstractmethod
-    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
+    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
         """The float64 overlap `[P]` of the pairs `detection[i], truth[i]`.
 
         Where `region` `[P]` holds, it is the share of the detection that lies in the truth. An overlap below `least`
@@ -52,18 +52,18 @@ class Geometry(ABC):
         """
         return None
 
-    def windows(self, truths: slice, region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+    def windows(self, ground_truth: slice, region: Tensor, least: float) -> tuple[Tensor, Tensor]:
         """`[n, 4]` corners of the part of each truth that a core must touch, and how wide `[n]` that core can be."""
-        return self.truth_extents[truths], self.truth_extents.new_full((1,), math.inf)
+        return self.gt_extents[ground_truth], self.gt_extents.new_full((1,), math.inf)
 
 
-def ratio(shared: Tensor, detection_area: Tensor, truth_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:
+def ratio(shared: Tensor, detection_area: Tensor, gt_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:
     """IoU from areas `[P]`, or the detection's share where `region` holds; 0 where nothing is shared."""
     if protocol.arithmetic == "yolo":
         shared = shared.float()
-        whole = (detection_area.float() + truth_area.float()).sub_(shared).add_(YOLO_EPSILON)
+        whole = (detection_area.float() + gt_area.float()).sub_(shared).add_(YOLO_EPSILON)
     else:
-        whole = torch.where(region, detection_area, (detection_area + truth_area).sub_(shared))
+        whole = torch.where(region, detection_area, (detection_area + gt_area).sub_(shared))
     return (shared / whole).nan_to_num_(0.0).double()
 
 

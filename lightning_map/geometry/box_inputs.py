@@ -6,9 +6,9 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from lightning_map.columns import widen
-from lightning_map.fields import Side
-from lightning_map.instances import Instances
+from lightning_map.inputs.columns import widen
+from lightning_map.inputs.fields import Side
+from lightning_map.inputs.instances import Instances
 from lightning_map.settings import BOX_WIDTHS, Settings
 
 # A typical box that ends before the first is normalised, and one that ends past the second is in pixels.
@@ -51,7 +51,7 @@ def find_broken(coordinates: Tensor) -> Tensor | None:
     return None if math.isfinite(coordinates.sum()) else ~coordinates.isfinite().flatten(1).all(1)
 
 
-def check_truths(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...], box_format: str) -> None:
+def check_ground_truth(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...], box_format: str) -> None:
     """Refuse `[G, width]` truths that are not finite, or that have a negative one among their `sides` `[G]`."""
     bad = find_broken(boxes)
     if sides:
@@ -59,7 +59,7 @@ def check_truths(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...],
         bad = negative if bad is None else bad | negative
     if bad is not None and bad.any():
         problem = f"is not a finite box with non-negative sides. Is `box_format={box_format!r}` right for these boxes?"
-        instances.refuse_truths(bad, boxes, problem)
+        instances.refuse_ground_truth(bad, boxes, problem)
 
 
 def _reach(boxes: Tensor) -> float:

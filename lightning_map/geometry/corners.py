@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_map.segments import allocate, chunk_size
+from lightning_map.ops import allocate, chunk_size
 
 
 def sides_of(boxes: Tensor, box_format: str) -> tuple[Tensor, Tensor]:

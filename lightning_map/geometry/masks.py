@@ -6,14 +6,14 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_map.columns import join, on_host
-from lightning_map.fields import Side
 from lightning_map.geometry.base import Geometry, could_reach, ratio
 from lightning_map.geometry.run_lengths import RunLengthError, read_run_lengths, size_of
 from lightning_map.geometry.strips import MAX_SIDE, Strips, from_dense, measure, shared_pixels
-from lightning_map.instances import Instances
+from lightning_map.inputs.columns import join, on_host
+from lightning_map.inputs.fields import Side
+from lightning_map.inputs.instances import Instances
+from lightning_map.ops import indices_of, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.segments import take, where
 from lightning_map.settings import Settings
 
 _Size = tuple[int, int]
@@ -21,15 +21,15 @@ _Size = tuple[int, int]
 
 class Masks(Geometry):
     @staticmethod
-    def read(detections: Side, truths: Side, settings: Settings) -> dict[str, Tensor]:
+    def read(detections: Side, ground_truth: Side, settings: Settings) -> dict[str, Tensor]:
         sizes = []
-        for index in range(len(truths.images)):
-            found, true = _size(detections, index), _size(truths, index)
+        for index in range(len(ground_truth.images)):
+            found, true = _size(detections, index), _size(ground_truth, index)
             if found and true and found != true:
                 detections.refuse(index, "masks", f"have size {found}, but the target's masks have size {true}")
             sizes.append(found or true or (0, 0))
         batch = {"mask_sizes": on_host(sizes).reshape(-1, 2)}
-        for prefix, side in (("pred", detections), ("target", truths)):
+        for prefix, side in (("pred", detections), ("target", ground_truth)):
             parts = list(_encode(side, sizes))
             batch[f"{prefix}_mask_changes"] = join([part.changes for part in parts], torch.int32)
             batch[f"{prefix}_mask_counts"] = join([part.counts for part in parts], torch.int64)
@@ -38,19 +38,19 @@ class Masks(Geometry):
     def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
         self.protocol = protocol
         heights = instances.column("mask_sizes")[:, 0]
-        self.masks, self.truth_masks = (stored_masks(instances, prefix) for prefix in ("pred", "target"))
-        self.detection_areas, self.extents = measure(self.masks, take(heights, instances.detections.image))
-        self.truth_areas, self.truth_extents = measure(self.truth_masks, take(heights, instances.truths.image))
+        self.masks, self.gt_masks = (stored_masks(instances, prefix) for prefix in ("pred", "target"))
+        self.detection_areas, self.extents = measure(self.masks, rows_at(heights, instances.detections.image))
+        self.gt_areas, self.gt_extents = measure(self.gt_masks, rows_at(heights, instances.ground_truth.image))
         self.pixels = self.detection_areas
         if "pred_area" in instances.state:  # a COCO results file sizes masks by the boxes beside them
             given = instances.column("pred_area")
             self.detection_areas = torch.where(given > 0, given, self.pixels)
 
-    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
-        extents = take(self.extents, detection), take(self.truth_extents, truth)
-        areas = take(self.pixels, detection), take(self.truth_areas, truth)
-        near = where(could_reach(extents, areas, region, least, self.protocol))
-        shared = shared_pixels(self.masks, self.truth_masks, take(detection, near), take(truth, near))
+    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
+        extents = rows_at(self.extents, detection), rows_at(self.gt_extents, gt)
+        areas = rows_at(self.pixels, detection), rows_at(self.gt_areas, gt)
+        near = indices_of(could_reach(extents, areas, region, least, self.protocol))
+        shared = shared_pixels(self.masks, self.gt_masks, rows_at(detection, near), rows_at(gt, near))
         return ratio(torch.zeros_like(areas[0]).scatter_(0, near, shared.double()), *areas, region, self.protocol)
 
 

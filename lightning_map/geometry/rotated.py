@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
-from lightning_map.geometry.box_inputs import check_truths, find_broken, load_boxes
+from lightning_map.geometry.box_inputs import check_ground_truth, find_broken, load_boxes
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.corners import middles
-from lightning_map.instances import Instances
+from lightning_map.inputs.instances import Instances
+from lightning_map.ops import chunk_size, indices_of, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.segments import chunk_size, take, where
 from lightning_map.settings import Settings
 
 # Boxes whose extents do not meet have a ProbIoU below this.
@@ -28,31 +28,31 @@ class RotatedBoxes(Geometry):
         self.protocol = protocol
         self.rectangles = settings.box_format != "xyxyxyxy"
         found, true = load_boxes(instances)
-        check_truths(instances, true, true.unbind(1)[2:4] if self.rectangles else (), settings.box_format)
+        check_ground_truth(instances, true, true.unbind(1)[2:4] if self.rectangles else (), settings.box_format)
         self.broken = find_broken(found)
         if self.broken is not None:
             found = found.masked_fill(self.broken[:, None], 0)
 
-        self.polygons, self.truth_polygons = (polygons_of(boxes, settings.box_format) for boxes in (found, true))
-        self.extents, self.truth_extents = _extents(self.polygons), _extents(self.truth_polygons)
-        self.signed_areas, self.signed_truth_areas = _signed_areas(self.polygons), _signed_areas(self.truth_polygons)
+        self.polygons, self.gt_polygons = (polygons_of(boxes, settings.box_format) for boxes in (found, true))
+        self.extents, self.gt_extents = _extents(self.polygons), _extents(self.gt_polygons)
+        self.signed_areas, self.signed_gt_areas = _signed_areas(self.polygons), _signed_areas(self.gt_polygons)
         if self.rectangles:  # exact, so that a 32 x 32 box is on the edge of its area range at any angle
-            self.detection_areas, self.truth_areas = (boxes[:, 2:4].double().prod(1).abs() for boxes in (found, true))
+            self.detection_areas, self.gt_areas = (boxes[:, 2:4].double().prod(1).abs() for boxes in (found, true))
         else:
-            self.detection_areas, self.truth_areas = self.signed_areas.abs(), self.signed_truth_areas.abs()
+            self.detection_areas, self.gt_areas = self.signed_areas.abs(), self.signed_gt_areas.abs()
         if self.broken is not None:
             self.detection_areas.masked_fill_(self.broken, math.nan)
 
-    def overlap(self, detection: Tensor, truth: Tensor, region: Tensor, least: float) -> Tensor:
+    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
         if self.protocol.rotated_overlap == "probiou":
-            return _probiou(_at(self.polygons, detection), _at(self.truth_polygons, truth))
-        extents = take(self.extents, detection), take(self.truth_extents, truth)
-        areas = take(self.detection_areas, detection), take(self.truth_areas, truth)
+            return _probiou(_at(self.polygons, detection), _at(self.gt_polygons, gt))
+        extents = rows_at(self.extents, detection), rows_at(self.gt_extents, gt)
+        areas = rows_at(self.detection_areas, detection), rows_at(self.gt_areas, gt)
         shared = torch.zeros_like(areas[0])
-        for near in where(could_reach(extents, areas, region, least, self.protocol)).split(chunk_size(truth) // 32):
-            found, true = take(detection, near), take(truth, near)
-            direction = (take(self.signed_areas, found) * take(self.signed_truth_areas, true)).sign_()
-            area = _signed_shared_area(_at(self.polygons, found), _at(self.truth_polygons, true))
+        for near in indices_of(could_reach(extents, areas, region, least, self.protocol)).split(chunk_size(gt) // 32):
+            found, true = rows_at(detection, near), rows_at(gt, near)
+            direction = (rows_at(self.signed_areas, found) * rows_at(self.signed_gt_areas, true)).sign_()
+            area = _signed_shared_area(_at(self.polygons, found), _at(self.gt_polygons, true))
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
         return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
 
@@ -62,7 +62,7 @@ class RotatedBoxes(Geometry):
             return None
         # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
         rim = 0.5 if by_area and self.rectangles and least >= 0.5 else 0.0
-        return middles(take(self.extents, detection), "xyxy", rim)
+        return middles(rows_at(self.extents, detection), "xyxy", rim)
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.columns import on_host
 from lightning_map.geometry.strips import MAX_SIDE, Strips, from_runs
-from lightning_map.segments import expand, offsets, owners, run_sums, take, where
+from lightning_map.inputs.columns import on_host
+from lightning_map.ops import expand_ranges, indices_of, offsets, owners, rows_at, run_sums
 
 _LONGEST_NUMBER = 7  # characters: 35 bits, enough for any mask within the size limit
 
@@ -48,17 +48,17 @@ def read_run_lengths(masks: Sequence[Mapping[str, Any]], sizes: Sequence[tuple[i
     bounds = offsets(counts)
     bad = (run_sums(lengths, bounds) != size.prod(1)) | (run_sums(lengths < 0, bounds) > 0)
     if bad.any():
-        index = int(where(bad)[0])
+        index = int(indices_of(bad)[0])
         raise RunLengthError(index, f"has run lengths that do not fill its size {list(sizes[index])}")
 
     # Runs alternate, starting with the pixels that are not set.
-    mask, pair = expand(torch.zeros_like(counts), counts // 2)
-    run = take(bounds, mask) + 2 * pair + 1
-    filled = where(take(lengths, run))
-    mask, run = take(mask, filled), take(run, filled)
+    mask, pair = expand_ranges(torch.zeros_like(counts), counts // 2)
+    run = rows_at(bounds, mask) + 2 * pair + 1
+    filled = indices_of(rows_at(lengths, run))
+    mask, run = rows_at(mask, filled), rows_at(run, filled)
     pixels_before = offsets(lengths)
-    start = take(pixels_before, run) - take(pixels_before, take(bounds, mask))
-    return from_runs(mask, start, start + take(lengths, run), size)
+    start = rows_at(pixels_before, run) - rows_at(pixels_before, rows_at(bounds, mask))
+    return from_runs(mask, start, start + rows_at(lengths, run), size)
 
 
 def _plain(listed: Any, index: int) -> Tensor:
@@ -79,23 +79,23 @@ def _decompress(texts: list[str | bytes]) -> tuple[Tensor, Tensor]:
     text_bounds = offsets(characters)
     is_last = codes < 32
     is_last[text_bounds[1:][characters > 0] - 1] = True  # a cut-off number must not run into the next mask
-    last = where(is_last)
+    last = indices_of(is_last)
     digits = last.diff(prepend=last.new_tensor([-1]))
     counts = run_sums(is_last, text_bounds)
     bad = run_sums(codes >= 64, text_bounds) + run_sums(
         (digits > _LONGEST_NUMBER) | (codes[last] >= 32), offsets(counts)
     )
     if bad.any():
-        raise RunLengthError(int(where(bad)[0]), "has 'counts' that are not COCO's compressed run lengths")
+        raise RunLengthError(int(indices_of(bad)[0]), "has 'counts' that are not COCO's compressed run lengths")
 
-    _, place = expand(torch.zeros_like(digits), digits, codes.shape[0])
+    _, place = expand_ranges(torch.zeros_like(digits), digits, codes.shape[0])
     numbers = run_sums((codes & 31) << (5 * place), offsets(digits))
-    numbers -= (take(codes, last) & 16) << (5 * digits - 4)
+    numbers -= (rows_at(codes, last) & 16) << (5 * digits - 4)
 
     # Undo the differences with running sums over every other number, restarted in each mask.
-    first = take(offsets(counts), owners(counts, numbers.shape[0]))
+    first = rows_at(offsets(counts), owners(counts, numbers.shape[0]))
     position = torch.arange(numbers.shape[0], device=numbers.device) - first
     padded = torch.cat([numbers.new_zeros(2), numbers, numbers.new_zeros(numbers.shape[0] % 2)])
     sums = padded.view(-1, 2).cumsum(0).view(-1)
     restart = first + torch.where(position == 0, 0, 2 - (position & 1))
-    return sums[2 : 2 + numbers.shape[0]] - take(sums, restart), counts
+    return sums[2 : 2 + numbers.shape[0]] - rows_at(sums, restart), counts

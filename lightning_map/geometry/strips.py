@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.segments import (
-    argsort,
+from lightning_map.ops import (
     chunk_size,
-    chunks,
-    expand,
-    narrow,
+    expand_ranges,
+    indices_of,
+    narrowest,
     offsets,
+    order_by,
     owners,
+    rows_at,
     run_sums,
-    sort,
-    take,
-    where,
+    sort_keys,
+    split_runs,
 )
 
 MAX_SIDE = 1 << 16
@@ -48,46 +48,46 @@ def from_dense(masks: Tensor) -> Strips:
     rows = (masks.view(torch.uint8) if masks.dtype == torch.bool else masks).reshape(-1, width)
     # Most rows are empty, and finding those is the only pass over all the pixels.
     occupied = pad(~(rows.amax(1).float() <= 0.5).view(count, height), (0, 1)).view(-1)
-    line = where(occupied | occupied.roll(1)).int()
+    line = indices_of(occupied | occupied.roll(1)).int()
     mask = line // (height + 1)
     row = line.sub(mask, alpha=height + 1)
-    pixels = take(rows, (line - mask).clamp_(max=count * height - 1))
+    pixels = rows_at(rows, (line - mask).clamp_(max=count * height - 1))
     pixels = pixels if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
     if width % 8:
         pixels = pad(pixels, (0, -width % 8))
     strips = pixels.shape[1] // 8
-    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, where(row == height), 0).view(-1)
+    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, indices_of(row == height), 0).view(-1)
 
     # Every block of rows ends with an empty one, so the row before is always the one above.
     changed = torch.empty_like(words, dtype=torch.bool)
     changed[:strips] = words[:strips]
     torch.ne(words[strips:], words[:-strips], out=changed[strips:])
-    cell = where(changed)
-    bits = take(words, cell).view(torch.uint8).clamp_(max=1).view(torch.int64).mul_(_BYTES_TO_BITS) >> 56
+    cell = indices_of(changed)
+    bits = rows_at(words, cell).view(torch.uint8).clamp_(max=1).view(torch.int64).mul_(_BYTES_TO_BITS) >> 56
     line = cell.int() // strips
-    strip, mask = cell.sub_(line, alpha=strips), take(mask, line)
-    changes = bits.bitwise_and_(255).add_(take(row, line), alpha=256).add_(strip, alpha=256 * (height + 1))
-    order = argsort(strip.add_(mask, alpha=strips), count * strips)
-    return Strips(take(_compact(changes, strips * (height + 1)), order), mask.bincount(minlength=count))
+    strip, mask = cell.sub_(line, alpha=strips), rows_at(mask, line)
+    changes = bits.bitwise_and_(255).add_(rows_at(row, line), alpha=256).add_(strip, alpha=256 * (height + 1))
+    order = order_by(strip.add_(mask, alpha=strips), count * strips)
+    return Strips(rows_at(_compact(changes, strips * (height + 1)), order), mask.bincount(minlength=count))
 
 
 def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Strips:
     """Encode the runs `start:end` of set pixels, counted down the columns, of masks of `sizes` `[n, 2]`."""
-    height = take(sizes[:, 0], mask)
+    height = rows_at(sizes[:, 0], mask)
     first = start // height
-    run, column = expand(first, (end - 1) // height - first + 1)
-    height = take(height, run)
+    run, column = expand_ranges(first, (end - 1) // height - first + 1)
+    height = rows_at(height, run)
     top = column * height
-    rows = torch.stack([take(start, run) - top, take(end, run) - top]).clamp_(min=0).minimum(height)
+    rows = torch.stack([rows_at(start, run) - top, rows_at(end, run) - top]).clamp_(min=0).minimum(height)
     bit = 1 << (column & 7)
 
     span = int((((sizes[:, 1] + 7) // 8) * (sizes[:, 0] + 1)).max()) if sizes.numel() else 1
-    keys = rows.add_((column >> 3) * (height + 1) + take(mask, run) * span).view(-1)
-    keys, order = sort(narrow(keys, max(1 << 31, span * sizes.shape[0])))
-    pixels = take(torch.cat([bit, -bit]), order).cumsum(0)
-    last = where(keys.diff(append=keys.new_tensor([-1])))
-    keys = take(keys, last).long()
-    changes = (keys % span).mul_(256).add_(take(pixels, last))
+    keys = rows.add_((column >> 3) * (height + 1) + rows_at(mask, run) * span).view(-1)
+    keys, order = sort_keys(narrowest(keys, max(1 << 31, span * sizes.shape[0])))
+    pixels = rows_at(torch.cat([bit, -bit]), order).cumsum(0)
+    last = indices_of(keys.diff(append=keys.new_tensor([-1])))
+    keys = rows_at(keys, last).long()
+    changes = (keys % span).mul_(256).add_(rows_at(pixels, last))
     return Strips(_compact(changes, span), (keys // span).bincount(minlength=sizes.shape[0]))
 
 
@@ -106,18 +106,18 @@ def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
     bounds = offsets(masks.counts)
     set_bits = bounds.new_tensor(_SET_BITS, dtype=torch.int32)
     areas, extents = [], []
-    for rows, total in chunks(masks.counts, chunk_size(heights)):
+    for rows, total in split_runs(masks.counts, chunk_size(heights)):
         counts = masks.counts[rows]
         first = int(bounds[:-1][rows][0]) if total else 0
         changes = masks.changes[first : first + total]
         position, local = changes >> 8, offsets(counts)
-        areas.append(run_sums(take(set_bits, changes & 255) * (position.roll(-1) - position), local))
+        areas.append(run_sums(rows_at(set_bits, changes & 255) * (position.roll(-1) - position), local))
 
         period = heights[rows].to(position.dtype) + 1
-        row = (position % take(period, owners(counts, total))).float()
+        row = (position % rows_at(period, owners(counts, total))).float()
         top, bottom = (_reduce(row, extreme, local) for extreme in ("min", "max"))
         ends = pad(position, (0, 1))
-        left, right = (take(ends, index) // period for index in (local[:-1], (local[1:] - 1).clamp_(min=0)))
+        left, right = (rows_at(ends, index) // period for index in (local[:-1], (local[1:] - 1).clamp_(min=0)))
         extents.append(torch.stack([left * 8.0, top, right * 8.0 + 8, bottom], 1).where(counts[:, None] > 0, 0.0))
     return torch.cat(areas).double(), torch.cat(extents)
 
@@ -125,24 +125,24 @@ def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
 def shared_pixels(first: Strips, second: Strips, first_index: Tensor, second_index: Tensor) -> Tensor:
     """The number of pixels `[P]` set in both masks of each pair, by merging their changes."""
     sides = [
-        (masks.changes, take(offsets(masks.counts), index), take(masks.counts, index))
+        (masks.changes, rows_at(offsets(masks.counts), index), rows_at(masks.counts, index))
         for masks, index in ((first, first_index), (second, second_index))
     ]
     both = sides[0][2] + sides[1][2]
     set_bits = both.new_tensor(_SET_BITS, dtype=torch.int32)
     shared = []
-    for rows, total in chunks(both, chunk_size(both) // 2):
+    for rows, total in split_runs(both, chunk_size(both) // 2):
         pairs, changes = [], []
         for all_changes, start, count in sides:
-            pair, index = expand(start[rows], count[rows])
+            pair, index = expand_ranges(start[rows], count[rows])
             pairs.append(pair)
-            changes.append(take(all_changes, index))
+            changes.append(rows_at(all_changes, index))
         position = torch.cat(changes) >> 8
         span = int(position.max()) + 1 if total else 1
         keys = torch.cat(pairs).mul_(span).add_(position)
-        keys, order = sort(narrow(keys, max(1 << 31, span * both[rows].shape[0])))
-        pixels = take(torch.cat([_steps(changes[0]), _steps(changes[1]) * 256]), order).cumsum(0, dtype=torch.int32)
-        common = take(set_bits, (pixels >> 8).bitwise_and_(pixels))
+        keys, order = sort_keys(narrowest(keys, max(1 << 31, span * both[rows].shape[0])))
+        pixels = rows_at(torch.cat([_steps(changes[0]), _steps(changes[1]) * 256]), order).cumsum(0, dtype=torch.int32)
+        common = rows_at(set_bits, (pixels >> 8).bitwise_and_(pixels))
         shared.append(run_sums(common * (keys.roll(-1) - keys), offsets(both[rows])))
     return torch.cat(shared)
 

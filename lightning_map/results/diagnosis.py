@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.engine.errors import error_costs, error_counts
-from lightning_map.engine.labels import distinct_labels
-from lightning_map.evaluation import Examination
+from lightning_map.analysis.errors import error_costs, error_counts
+from lightning_map.engine.pipeline import Examination
+from lightning_map.ops import indices_of, rows_at
+from lightning_map.ops.labels import distinct_labels
 from lightning_map.results import plots
 from lightning_map.results.report_table import ap_name
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json
-from lightning_map.segments import take, where
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,19 +35,19 @@ class Diagnosis(Tabulated):
 
     def __init__(self, examination: Examination, image_names: list[str] | None = None) -> None:
         self._image_names = image_names
-        verdicts, truths, settings = examination.verdicts, examination.truths, examination.settings
+        verdicts, ground_truth, settings = examination.verdicts, examination.ground_truth, examination.settings
         rules = settings.rules[examination.iou_type]
         self._rules = rules.at_threshold(rules.main_threshold)
         self.iou_type = examination.iou_type
         #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
         self.confidence, self.iou = examination.confidence, examination.iou
         #: `[K]`: the labels of the detections and of the truths that count, ascending.
-        self.classes = distinct_labels(verdicts.label, truths.label)
+        self.classes = distinct_labels(verdicts.label, ground_truth.label)
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
-        self.baseline, self.error_cost = error_costs(verdicts, truths, self._rules)
-        self.error_counts = error_counts(verdicts, truths)
+        self.baseline, self.error_cost = error_costs(verdicts, ground_truth, self._rules)
+        self.error_counts = error_counts(verdicts, ground_truth)
         self._cells, self._cell_counts = examination.confusions.cells(self.classes)
 
         #: `[images]`: their ids, or their positions where ids do not identify them.
@@ -56,9 +56,9 @@ class Diagnosis(Tabulated):
         found, positives, counted = (
             image.bincount(minlength=self.image_ids.shape[0])
             for image in (
-                take(verdicts.image, where(kept & verdicts.hit)),
-                take(verdicts.image, where(kept)),
-                truths.image,
+                rows_at(verdicts.image, indices_of(kept & verdicts.hit)),
+                rows_at(verdicts.image, indices_of(kept)),
+                ground_truth.image,
             )
         )
         #: `[images, 3]`: TP, FP and FN.
@@ -72,8 +72,8 @@ class Diagnosis(Tabulated):
     def most_confused(self, count: int = _ROWS_SHOWN) -> list[dict[str, Any]]:
         """The `predicted` and `true` names, and the `count`, of the commonest mix-ups between two classes."""
         predicted, true = self._cells.unbind(1)
-        mixed = where((predicted != true) & (self._cells.amax(1) < len(self.class_names)))
-        top = take(mixed, take(self._cell_counts, mixed).argsort(descending=True, stable=True)[:count])
+        mixed = indices_of((predicted != true) & (self._cells.amax(1) < len(self.class_names)))
+        top = rows_at(mixed, rows_at(self._cell_counts, mixed).argsort(descending=True, stable=True)[:count])
         return [
             {"predicted": self.class_names[row], "true": self.class_names[column], "count": times}
             for (row, column), times in zip(self._cells[top].tolist(), self._cell_counts[top].tolist(), strict=True)

@@ -12,10 +12,10 @@ from lightning_map.engine.assignment import Assignment
 from lightning_map.geometry import geometry_of
 from lightning_map.geometry.corners import corners_of
 from lightning_map.geometry.rotated import polygons_of
-from lightning_map.inputs import as_state, read_batch
-from lightning_map.instances import Instances
+from lightning_map.inputs.batch import as_state, read_batch
+from lightning_map.inputs.instances import Instances
+from lightning_map.ops import mask_of
 from lightning_map.results.text import shortened
-from lightning_map.segments import mark
 from lightning_map.settings import ClassNames, Settings
 
 HIT, FALSE_ALARM, MISS = (0, 200, 110), (255, 90, 70), (255, 215, 0)
@@ -42,12 +42,12 @@ def draw_mistakes(
     settings = Settings(box_format, iou_thresholds=[iou], protocol=protocol, area_ranges={}, class_names=class_names)
     with torch.no_grad():
         instances = Instances(as_state(read_batch([pred], [target], settings)), torch.device("cpu"))
-    rules, detections, truths = settings.rules["bbox"], instances.detections, instances.truths
+    rules, detections, ground_truth = settings.rules["bbox"], instances.detections, instances.ground_truth
     assignment = Assignment(instances, geometry_of("bbox", settings)(instances, settings, rules), rules)
     matches = assignment.match()
     hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     kept = detections.score >= confidence
-    found = mark(matches.truth[kept[matches.detection]], len(truths))
+    found = mask_of(matches.gt[kept[matches.detection]], len(ground_truth))
 
     boxes = torch.cat([instances.column(name).double() for name in ("target_boxes", "pred_boxes")])
     if settings.rotated:
@@ -58,10 +58,10 @@ def draw_mistakes(
     corners = corners.clamp(-_FARTHEST, _FARTHEST)
     if not shown.any():
         return image.clone()
-    labels = [f"missed {shortened(settings.name_of(label))}" for label in truths.label.tolist()]
+    labels = [f"missed {shortened(settings.name_of(label))}" for label in ground_truth.label.tolist()]
     scored = zip(detections.label.tolist(), detections.score.tolist(), strict=True)
     labels += [f"{shortened(settings.name_of(label))} {score:.2f}" for label, score in scored]
-    colours = [MISS] * len(truths) + [HIT if is_hit else FALSE_ALARM for is_hit in hit.tolist()]
+    colours = [MISS] * len(ground_truth) + [HIT if is_hit else FALSE_ALARM for is_hit in hit.tolist()]
     rows = shown.nonzero()[:, 0].tolist()
     drawn: Tensor = draw_bounding_boxes(
         image.cpu(),

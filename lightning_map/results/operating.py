@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_map.engine.sweep import Sweep, f1_score
+from lightning_map.analysis.confidence import Sweep, f1_score
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,17 @@ class OperatingPoint:
 
 def counted_points(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
     # Compared as `scores >= confidence` would be, in the precision of the scores.
-    kept, hits = sweep.counts(confidences.to(sweep.score.dtype))
-    truths = sweep.truths[:, None]
-    precision = (hits.double() / kept.clamp(min=1)).masked_fill_(truths == 0, torch.nan)
-    return OperatingPoint(confidences, hits, kept - hits, truths - hits, precision, hits.double() / truths)
+    kept, tp = sweep.counts(confidences.to(sweep.score.dtype))
+    ground_truth = sweep.ground_truth[:, None]
+    precision = (tp.double() / kept.clamp(min=1)).masked_fill_(ground_truth == 0, torch.nan)
+    return OperatingPoint(confidences, tp, kept - tp, ground_truth - tp, precision, tp.double() / ground_truth)
 
 
 def interpolated_points(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
     """As YOLO has it: rates interpolated between scores, and counts worked back from them."""
     precision, recall = sweep.interpolated(confidences)
-    truths = sweep.truths[:, None]
-    hits = (recall * truths).nan_to_num_(0).round_()
-    false = (hits / (precision + 1e-16) - hits).round_().long()
-    precision.masked_fill_(truths == 0, torch.nan)
-    return OperatingPoint(confidences, hits.long(), false, truths - hits.long(), precision, recall)
+    ground_truth = sweep.ground_truth[:, None]
+    tp = (recall * ground_truth).nan_to_num_(0).round_()
+    fp = (tp / (precision + 1e-16) - tp).round_().long()
+    precision.masked_fill_(ground_truth == 0, torch.nan)
+    return OperatingPoint(confidences, tp.long(), fp, ground_truth - tp.long(), precision, recall)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_map.analysis.confidence import Sweep, smoothed_peak
+from lightning_map.analysis.resampling import resample_map
 from lightning_map.engine.average_precision import Scores, sample, score
-from lightning_map.engine.bootstrap import resample_map
-from lightning_map.engine.ranking import Ranking
-from lightning_map.engine.sweep import Sweep, smoothed_peak
-from lightning_map.evaluation import Evaluation
+from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.pipeline import Evaluation
 from lightning_map.results import plots
 from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points
 from lightning_map.results.report_table import report_table
@@ -54,8 +54,8 @@ class Report(Tabulated):
         # Empty for one IoU type: a report that held itself would keep its tensors until the garbage collector ran.
         is_whole = iou_type is None and len(settings.rules) > 1
         self._parts = [Report(evaluation, name) for name in settings.rules if is_whole]
-        self._ranking: Ranking = (
-            self._parts[0]._ranking if is_whole else Ranking.of(evaluation.by_class[self.iou_type], self._rules)
+        self._ordering: Ordering = (
+            self._parts[0]._ordering if is_whole else Ordering.of(evaluation.by_class[self.iou_type], self._rules)
         )
 
         self.protocol = self._rules.name
@@ -65,7 +65,7 @@ class Report(Tabulated):
         #: `[images]`: their ids, or their positions where ids do not identify them.
         self.image_ids = evaluation.image_ids
         #: `[K]`: the labels seen on either side, ascending.
-        self.classes = self._ranking.classes
+        self.classes = self._ordering.classes
         self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
 
     def __getitem__(self, iou_type: str) -> "Report":
@@ -83,14 +83,14 @@ class Report(Tabulated):
     @property
     def instances(self) -> Tensor:
         """`[K]`: the truths that count."""
-        return self._scores.truths[0]
+        return self._scores.ground_truth[0]
 
     @cached_property
     def images(self) -> Tensor:
         """`[K]`: the images that have such a truth."""
-        truths, count = self._ranking.records.truths, len(self.class_names)
-        pairs: Tensor = self._ranking.truth_class.add(truths.image.long(), alpha=count)[
-            truths.ignored & 1 == 0
+        ground_truth, count = self._ordering.records.ground_truth, len(self.class_names)
+        pairs: Tensor = self._ordering.gt_class.add(ground_truth.image.long(), alpha=count)[
+            ground_truth.ignored & 1 == 0
         ].unique()
         return (pairs % max(count, 1)).bincount(minlength=count)
 
@@ -141,7 +141,7 @@ class Report(Tabulated):
     def pr_curves(self, iou: float | None = None) -> PRCurve:
         """The interpolated curves: `recall` `[R]`, and `precision` and `confidence` `[K, R]` at those recalls."""
         index = self._threshold(iou)
-        precision, confidence = sample(self._ranking.headline(), range(index, index + 1))
+        precision, confidence = sample(self._ordering.headline(), range(index, index + 1))
         return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0, 0], confidence[0, 0])
 
     def raw_pr_curve(self, label: int, iou: float | None = None) -> PRCurve:
@@ -151,8 +151,8 @@ class Report(Tabulated):
             raise ValueError(f"No object has the label {label!r}")
         index = labels.index(label)
         rows = slice(*sweep.starts[index : index + 2].tolist())
-        hits = sweep.hits[rows].double()
-        return PRCurve(hits / sweep.truths[index], hits / sweep.kept[rows], sweep.score[rows])
+        tp = sweep.tp[rows].double()
+        return PRCurve(tp / sweep.ground_truth[index], tp / sweep.kept[rows], sweep.score[rows])
 
     def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
         """An interval for `map`, from resampling the images."""
@@ -165,7 +165,7 @@ class Report(Tabulated):
         check_resampling(resamples, level)
         if len({(report.iou_type, report._rules, report._settings.average) for report in (self, baseline)}) > 1:
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
-        if self._truths() != baseline._truths():
+        if self._ground_truth() != baseline._ground_truth():
             raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
         ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
         after, before = self._scalars["map"], baseline._scalars["map"]
@@ -218,12 +218,12 @@ class Report(Tabulated):
 
     @cached_property
     def _scores(self) -> Scores:
-        return score(self._ranking)
+        return score(self._ordering)
 
     @cached_property
-    def _headline(self) -> Ranking:
+    def _headline(self) -> Ordering:
         records = self._evaluation.headline[self.iou_type]
-        return self._ranking if records is self._ranking.records else Ranking.of(records, self._rules)
+        return self._ordering if records is self._ordering.records else Ordering.of(records, self._rules)
 
     @cached_property
     def _best(self) -> OperatingPoint:
@@ -231,9 +231,9 @@ class Report(Tabulated):
 
     @cached_property
     def _scalars(self) -> dict[str, float]:
-        ranking, best = self._headline, self._best
-        scores = self._scores if ranking is self._ranking else score(ranking)
-        values = figures(scores, ranking.classes, self._rules, self._settings)
+        ordering, best = self._headline, self._best
+        scores = self._scores if ordering is self._ordering else score(ordering)
+        values = figures(scores, ordering.classes, self._rules, self._settings)
         values.update(precision=best.macro_precision, recall=best.macro_recall, f1=best.macro_f1)
         values.update(confidence=best.confidence)
         return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
@@ -268,11 +268,11 @@ class Report(Tabulated):
     def _sweep(self, iou: float | None) -> Sweep:
         index = self._threshold(iou)
         if index not in self._sweeps:
-            self._sweeps[index] = Sweep(self._ranking, index)
+            self._sweeps[index] = Sweep(self._ordering, index)
         return self._sweeps[index]
 
     def _resampled(self, resamples: int, seed: int) -> Tensor:
         return resample_map(self._headline, self.image_ids.shape[0], resamples, seed)
 
-    def _truths(self) -> list[list[int]]:
-        return [values.tolist() for values in (self.image_ids, *vars(self._ranking.records.truths).values())]
+    def _ground_truth(self) -> list[list[int]]:
+        return [values.tolist() for values in (self.image_ids, *vars(self._ordering.records.ground_truth).values())]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_map.engine.average_precision import Scores, sample, score
-from lightning_map.engine.labels import distinct_labels
-from lightning_map.engine.ranking import Ranking
-from lightning_map.evaluation import Evaluation
+from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.pipeline import Evaluation
+from lightning_map.ops.labels import distinct_labels
 from lightning_map.protocols import Protocol
 from lightning_map.settings import FREQUENCIES, Settings
 
@@ -31,14 +31,14 @@ def figures(scores: Scores, classes: Tensor, protocol: Protocol, settings: Setti
         for code, name in FREQUENCIES.items():
             members = classes.new_tensor([frequency == code for frequency in frequencies], dtype=torch.bool)
             result[f"map_{name}"] = precision[:, 0].masked_fill(~members, torch.nan).nanmean()
-    capped = scores.capped_recall.nanmean((1, 2)).unbind()
-    result |= {f"mar_{cap}": value for cap, value in zip(protocol.caps[:-1], capped, strict=True)}
+    limited = scores.limited_recall.nanmean((1, 2)).unbind()
+    result |= {f"mar_{limit}": value for limit, value in zip(protocol.max_detections[:-1], limited, strict=True)}
     result[recall_key(protocol)] = recall_by_area[0]
     return result | {f"mar_{size}": value for size, value in zip(sizes, recall_by_area[1:], strict=True)}
 
 
 def recall_key(protocol: Protocol) -> str:
-    return f"mar_{protocol.caps[-1]}" if protocol.caps else "mar"
+    return f"mar_{protocol.max_detections[-1]}" if protocol.max_detections else "mar"
 
 
 def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
@@ -52,36 +52,40 @@ def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
     for iou_type, protocol in settings.rules.items():
         records, by_class = evaluation.headline[iou_type], evaluation.by_class[iou_type]
         with torch.inference_mode():  # it makes every op cheaper, but users get ordinary tensors
-            ranking = Ranking.of(records, protocol)
-            scores = score(ranking)
-            scalars = figures(scores, ranking.classes, protocol, settings)
+            ordering = Ordering.of(records, protocol)
+            scores = score(ordering)
+            scalars = figures(scores, ordering.classes, protocol, settings)
         part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
         if settings.extended_summary:
             images = evaluation.image_ids.shape[0]
-            part["ious"] = evaluation.overlaps[iou_type].matrices(images, ranking.classes.tolist(), device)
-            arrays = _arrays(ranking)
+            part["ious"] = evaluation.overlaps[iou_type].matrices(images, ordering.classes.tolist(), device)
+            arrays = _arrays(ordering)
             part |= {key: array if device.type == "mps" else array.to(device) for key, array in arrays.items()}
 
         per_class = scores.recall.new_full((2,), torch.nan)
         if settings.class_metrics:
-            scores = scores if by_class is records else score(Ranking.of(by_class, protocol))
+            scores = scores if by_class is records else score(Ordering.of(by_class, protocol))
             per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
         part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
         result |= {settings.key_prefix(iou_type) + key: value for key, value in part.items()}
 
     classes = (
-        ranking.classes if by_class is records else distinct_labels(by_class.detections.label, by_class.truths.label)
+        ordering.classes
+        if by_class is records
+        else distinct_labels(by_class.detections.label, by_class.ground_truth.label)
     )
     result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device, copy=True)
     return result
 
 
-def _arrays(ranking: Ranking) -> dict[str, Tensor]:
+def _arrays(ordering: Ordering) -> dict[str, Tensor]:
     """pycocotools' float64 `precision` and `scores` `[T, R, K, A, M]`, and `recall` `[T, K, A, M]`."""
-    lanes, protocol = ranking.lanes, ranking.lanes.protocol
-    by_cap = [Ranking.of(ranking.records.capped(cap, lanes), protocol) for cap in protocol.caps[:-1]] + [ranking]
-    sampled = zip(*(sample(capped, range(lanes.thresholds)) for capped in by_cap), strict=True)
+    lanes, protocol = ordering.lanes, ordering.lanes.protocol
+    by_limit = [
+        Ordering.of(ordering.records.limited(limit, lanes), protocol) for limit in protocol.max_detections[:-1]
+    ] + [ordering]
+    sampled = zip(*(sample(limited, range(lanes.thresholds)) for limited in by_limit), strict=True)
     precision, scores = (torch.stack(arrays, -1).transpose(1, 3) for arrays in sampled)
-    recall = torch.stack([score(capped).recall for capped in by_cap], -1).transpose(1, 2)
+    recall = torch.stack([score(limited).recall for limited in by_limit], -1).transpose(1, 2)
     arrays = {"precision": precision, "recall": recall, "scores": scores}
     return {key: array.masked_fill(array.isnan(), -1).contiguous() for key, array in arrays.items()}

@@ -1,0 +1,1 @@
+"""Questions beyond the mAP: error types, confusions, confidence thresholds and resampling."""

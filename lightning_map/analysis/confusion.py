@@ -1,0 +1,61 @@
+"""Which class is taken for which: confident detections matched to truths without regard to class."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.pairs import Edges
+from lightning_map.engine.records import ImageRows
+from lightning_map.ops import mask_of, rows_at
+from lightning_map.protocols import Protocol
+
+
+@dataclass(frozen=True)
+class Confusions(ImageRows):
+    """One row for each confident detection, and for each truth that none of them took."""
+
+    #: `[n, 2]`: the predicted and the true label, and whether each is there; a side that is not is the background.
+    labels: Tensor
+    present: Tensor
+
+    def cells(self, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """The non-zero cells `[c, 2]` of the matrix and their counts `[c]`. Index `K` is the background."""
+        side = classes.shape[0] + 1
+        index = torch.searchsorted(classes, self.labels).masked_fill_(~self.present, side - 1)
+        cells, counts = (index[:, 0] * side + index[:, 1]).unique(return_counts=True)
+        return torch.stack([cells // side, cells % side], 1), counts
+
+
+def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
+    """The rules by which Ultralytics fills its confusion matrix, on the protocol's own overlaps."""
+    return replace(protocol.at_threshold(iou), max_detections=(), strict=True, second_choice=True, tie="first")
+
+
+def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float) -> Confusions:
+    """`pooled` follows `confusion_rules`, and `pairs` include its edges. `excused` `[N]` are never false alarms."""
+    detections, ground_truth, of_row = (
+        pooled.instances.detections,
+        pooled.instances.ground_truth,
+        pooled.groups.detection,
+    )
+    confident, is_counted = detections.score > confidence, pooled.ignored == 0
+    close = pairs.overlap >= pooled.protocol.least_overlaps[0]
+    matches = pooled.match([pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close)])
+    alarms = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~excused)
+    misses = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
+    matches = matches.filter(rows_at(is_counted, matches.gt))
+    found = detections.at(matches.detection)
+
+    def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:
+        flags = torch.tensor(present, device=image.device).expand(image.shape[0], 2)
+        return Confusions(image, torch.stack([predicted, true], 1), flags)
+
+    return Confusions.cat(
+        [
+            rows(found.image, found.label, rows_at(ground_truth.label, matches.gt), [True, True]),
+            rows(alarms.image, alarms.label, alarms.label, [True, False]),
+            rows(misses.image, misses.label, misses.label, [False, True]),
+        ]
+    )

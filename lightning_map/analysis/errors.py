@@ -1,0 +1,143 @@
+"""Why detections are wrong: the error types of TIDE (Bolya et al., 2020), and what each costs in AP."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.average_precision import score
+from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.pairs import Edges
+from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, ImageRows, MatchRecords, Records
+from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at, run_starts
+from lightning_map.protocols import Protocol
+
+ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
+_CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _HIT, _LEFT_OUT = range(8)
+BACKGROUND_OVERLAP = 0.1
+
+
+@dataclass(frozen=True)
+class Verdicts(ImageRows):
+    """One row for each detection, in input order."""
+
+    label: Tensor
+    score: Tensor
+    #: An index into `ERROR_TYPES`, or a hit, or left out by the cap.
+    kind: Tensor
+    #: Whether it is a true or a false positive, not ignored.
+    counted: Tensor
+    #: Whether fixing its type of error makes it a hit, and the label that it then has.
+    repairable: Tensor
+    repaired_label: Tensor
+
+    @property
+    def hit(self) -> Tensor:
+        return self.kind == _HIT
+
+
+@dataclass(frozen=True)
+class CountedGroundTruth(ImageRows):
+    label: Tensor
+    #: Neither found, nor the aim of a class or localization error.
+    missed: Tensor
+
+
+def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, CountedGroundTruth]:
+    """Give every detection that is no hit the first error type that applies.
+
+    `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `BACKGROUND_OVERLAP` up.
+    """
+    detections, ground_truth = assignment.instances.detections, assignment.instances.ground_truth
+    threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.ignored == 0
+    matches = assignment.match()
+    hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
+    taken = mask_of(matches.gt, len(ground_truth))
+
+    pairs = pairs.filter(rows_at(is_counted, pairs.gt))
+    detection = rows_at(pooled.groups.detection, pairs.row)
+    same = rows_at(detections.label, detection) == rows_at(ground_truth.label, pairs.gt)
+    close = pairs.overlap >= threshold
+    own_overlap, own_gt = _best(pairs, detection, indices_of(same), len(detections))
+    other_overlap, other_gt = _best(pairs, detection, indices_of(~same & close), len(detections))
+    loose = (own_overlap >= BACKGROUND_OVERLAP) & (own_overlap <= threshold)
+
+    # From the last type to the first, so that the first that applies is left standing.
+    kind = torch.full_like(detections.image, _BACKGROUND, dtype=torch.uint8)
+    kind.index_fill_(0, rows_at(detection, indices_of(pairs.overlap > BACKGROUND_OVERLAP)), _BOTH)
+    kind.index_fill_(0, rows_at(detection, indices_of(same & close & rows_at(taken, pairs.gt))), _DUPLICATE)
+    kind.masked_fill_(other_overlap >= 0, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(hit, _HIT)
+    if assignment.groups.cut is not None:
+        kind.masked_fill_(assignment.groups.cut, _LEFT_OUT)
+
+    # Of the errors that aim at one free truth, only the most confident can be repaired.
+    aiming = indices_of(kind <= _LOCALIZATION)
+    aim = torch.where(rows_at(loose, aiming), rows_at(own_gt, aiming), rows_at(other_gt, aiming))
+    queue = order_by_descending(rows_at(detections.score, aiming), aim, len(ground_truth))
+    aiming, aim = rows_at(aiming, queue), rows_at(aim, queue)
+    first = indices_of(run_starts(aim) & ~rows_at(taken, aim))
+    repaired = rows_at(aiming, first)
+    repaired_label = detections.label.scatter(0, repaired, rows_at(ground_truth.label, rows_at(aim, first)))
+
+    repairable, missed = mask_of(repaired, len(detections)), ~taken & ~mask_of(aim, len(ground_truth))
+    return (
+        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, repaired_label),
+        CountedGroundTruth(ground_truth.image, ground_truth.label, missed).filter(is_counted),
+    )
+
+
+def _best(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
+    """Among the given rows, each detection's highest overlap (-1 if it has none) and the first truth that has it."""
+    pairs, detection = pairs.at(rows), rows_at(detection, rows)
+    overlap = pairs.overlap.new_full((detections,), -1).scatter_reduce_(0, detection, pairs.overlap, "amax")
+    best = indices_of(pairs.overlap == rows_at(overlap, detection))
+    gt = pairs.gt.new_zeros(detections)
+    return overlap, gt.scatter_reduce_(0, rows_at(detection, best), rows_at(pairs.gt, best), "amin", include_self=False)
+
+
+def error_counts(verdicts: Verdicts, ground_truth: CountedGroundTruth) -> dict[str, int]:
+    counts = verdicts.kind.bincount(minlength=_MISSED).tolist()[:_MISSED]
+    return dict(zip(ERROR_TYPES, [*counts, int(ground_truth.missed.sum())], strict=True))
+
+
+def error_costs(
+    verdicts: Verdicts, ground_truth: CountedGroundTruth, protocol: Protocol
+) -> tuple[float, dict[str, float]]:
+    """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
+
+    A fix only changes which objects count and which are hits, just as an area range does. So each fix is scored as
+    one, with the unfixed baseline after them.
+    """
+    fixes = len(ERROR_TYPES) + 1
+    every_fix = (1 << fixes) - 1
+    own_fix = (1 << verdicts.kind) & ((1 << _MISSED) - 1)
+    tp = (own_fix * verdicts.repairable).masked_fill_(verdicts.hit, every_fix)
+    excused = own_fix.masked_fill(~verdicts.counted, every_fix)
+
+    # A detection that is repaired into another class needs a second row, ranked in that class.
+    moves = verdicts.repairable & (verdicts.kind == _CLASS)
+    moved = verdicts.filter(moves)
+    image, scores = torch.cat([verdicts.image, moved.image]), torch.cat([verdicts.score, moved.score])
+    tp = torch.cat([tp.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
+    excused = torch.cat([excused, torch.full_like(moved.kind, every_fix)])
+
+    matched = indices_of(tp)
+    words, fp = (rows_at(bits, matched).long()[:, None] for bits in (tp, ~(tp | excused) & every_fix))
+    excused = excused.char().index_fill_(0, matched, MATCHED)
+    records = Records(
+        DetectionRecords(
+            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(tp), excused
+        ),
+        MatchRecords(rows_at(image, matched), words, fp),
+        GroundTruthRecords(ground_truth.image, ground_truth.label, ground_truth.missed.char() << _MISSED),
+    )
+    ordering = Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
+    scored = score(ordering)
+    per_class = scored.average_precision[0]
+    # A class that loses all its truths to a fix still scores 0 for its false positives.
+    emptied = (scored.ground_truth[_MISSED] == 0) & (scored.ground_truth[-1] > 0) & (ordering.class_starts.diff() > 0)
+    per_class[_MISSED].masked_fill_(emptied, 0)
+    means = per_class.nanmean(1)
+    costs = (means[:-1] - means[-1]).clamp_(min=0)
+    return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))

@@ -1,0 +1,96 @@
+"""Rank the records of all processes: by class, then by descending score, then by image and input order.
+
+A position in this order is a detection's *place*.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import eq
+
+from torch import Tensor
+
+from lightning_map.engine.lanes import Lanes
+from lightning_map.engine.records import MATCHED, MatchRecords, Records
+from lightning_map.ops import (
+    compare,
+    count_before,
+    expand_ranges,
+    in_each_row,
+    indices_of,
+    offsets,
+    order_by_descending,
+    owners,
+    rows_at,
+)
+from lightning_map.ops.labels import number_labels
+from lightning_map.protocols import Protocol
+
+
+@dataclass(frozen=True)
+class Ordering:
+    records: Records
+    lanes: Lanes
+    #: `[K]` labels seen on either side, ascending, and the `[K + 1]` places at which their detections start.
+    classes: Tensor
+    class_starts: Tensor
+    #: `[N]` each: the detection at each place, and its `excused`.
+    order: Tensor
+    excused: Tensor
+    #: `[M]` each: the ascending places of the detections that match, and their records.
+    place: Tensor
+    matches: MatchRecords
+    #: `[G]`: each truth's index into `classes`.
+    gt_class: Tensor
+
+    @classmethod
+    def of(cls, records: Records, protocol: Protocol) -> "Ordering":
+        detections = records.detections
+        labels, (found, true) = number_labels(detections.label, records.ground_truth.label)
+        counts = found.bincount(minlength=labels.shape[0])
+        is_seen = counts.bool().index_fill_(0, true, True)
+        seen = indices_of(is_seen)
+
+        order = order_by_descending(detections.score, found, labels.shape[0])
+        excused = rows_at(detections.excused, order)
+        place = indices_of(compare(eq, excused, MATCHED))
+        return cls(
+            records,
+            Lanes(protocol, records.device),
+            classes=rows_at(labels, seen),
+            class_starts=offsets(rows_at(counts, seen)),
+            order=order,
+            excused=excused,
+            place=place,
+            matches=records.matches.at(count_before(detections.matched, rows_at(order, place))),
+            gt_class=rows_at(offsets(is_seen), true),
+        )
+
+    @cached_property
+    def gt_counts(self) -> Tensor:
+        """`[A, K]`: the truths that count."""
+        areas, classes = self.lanes.areas, self.classes.shape[0]
+        cell = in_each_row(self.gt_class, areas, classes).view(-1)
+        counts = self.lanes.inside(self.records.ground_truth.ignored).view(-1).long()
+        return cell.new_zeros(areas * classes).scatter_add_(0, cell, counts).view(areas, classes)
+
+    def headline(self) -> "Ordering":
+        """With only what the figures over all sizes need."""
+        protocol = replace(self.lanes.protocol, area_ranges=self.lanes.protocol.area_ranges[:1], max_detections=())
+        return replace(self, lanes=Lanes(protocol, self.lanes.device, self.lanes.per_word))
+
+    def repeated(self, times: Tensor) -> "Ordering":
+        """As if image `i` had been seen `times[i]` times."""
+        copies = rows_at(rows_at(times, self.records.detections.image), self.order)
+        first_copy, original = offsets(copies), owners(copies)
+        match, place = expand_ranges(rows_at(first_copy, self.place), rows_at(copies, self.place).long())
+        gt = owners(rows_at(times, self.records.ground_truth.image))
+        return replace(
+            self,
+            records=replace(self.records, ground_truth=self.records.ground_truth.at(gt)),
+            class_starts=rows_at(first_copy, self.class_starts),
+            order=rows_at(self.order, original),
+            excused=rows_at(self.excused, original),
+            place=place,
+            matches=self.matches.at(match),
+            gt_class=rows_at(self.gt_class, gt),
+        )

@@ -1,0 +1,65 @@
+"""The lines of many small text files, parsed together, and traceable to their file and line."""
+
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from lightning_map.files.annotations import refuse
+from lightning_map.files.disk import read_text, with_progress
+
+
+class Lines:
+    """`texts` has the lines that are not blank and that `is_record` accepts; `file` `[n]` indexes `files`."""
+
+    def __init__(self, files: list[Path], is_record: Callable[[str], object] = str.strip) -> None:
+        self.files = files
+        self.is_record = is_record
+        self.texts: list[str] = []
+        counts = []
+        for path in with_progress(files, f"Reading {files[0].parent.name}" if files else ""):
+            records = list(filter(is_record, read_text(path).splitlines()))
+            self.texts += records
+            counts.append(len(records))
+        self.file = np.repeat(np.arange(len(files)), counts)
+
+    def locate(self, index: int) -> str:
+        path, skip = self.files[self.file[index]], index - int(np.searchsorted(self.file, self.file[index]))
+        numbers = (number for number, text in enumerate(read_text(path).splitlines(), 1) if self.is_record(text))
+        return f"{path}, line {next(islice(numbers, skip, None))}"
+
+    def refuse(self, index: int, problem: str) -> NoReturn:
+        refuse(self.locate(index), f"{problem}; got {self.texts[index].strip()[:80]!r}")
+
+    def all_numbers(self, columns: int) -> np.ndarray | None:
+        """`[n, columns]`, if every line is just that many numbers."""
+        if not self.texts:
+            return np.empty((0, columns))
+        try:
+            table = np.loadtxt(self.texts, comments=None, ndmin=2)
+        except ValueError:
+            return None
+        return table if table.shape == (len(self.texts), columns) else None
+
+    def named_numbers(self, columns: int, expected: str) -> tuple[list[str], np.ndarray]:
+        """The name, which may have spaces, and the `[n, columns]` numbers that end each line."""
+        rows = [text.rsplit(None, columns) for text in self.texts]
+        return [" ".join(row[0].split()) for row in rows], self.numbers([row[1:] for row in rows], columns, expected)
+
+    def numbers(self, rows: list[list[str]], columns: int, expected: str) -> np.ndarray:
+        """`[n, columns]` from each line's words."""
+        try:
+            return np.array(rows, dtype=np.float64).reshape(len(rows), columns)
+        except ValueError:
+            is_good = (len(row) == columns and all(map(is_number, row)) for row in rows)
+            self.refuse(next(index for index, good in enumerate(is_good) if not good), f"expected {expected}")
+
+
+def is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What users give, checked and kept as one typed state."""

@@ -1,0 +1,1 @@
+"""Every use of the internals of torchmetrics, Lightning and the loggers."""

@@ -1,0 +1,61 @@
+"""Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device."""
+
+from lightning_map.ops.kernels import (
+    allocate,
+    chunk_size,
+    compare,
+    count_reached,
+    indices_of,
+    mask_of,
+    repeat_each,
+    rows_at,
+    unpermute,
+)
+from lightning_map.ops.runs import (
+    count_before,
+    earlier_bits,
+    expand_ranges,
+    find_runs,
+    in_each_row,
+    offsets,
+    owners,
+    ranges,
+    run_bounds,
+    run_positions,
+    run_starts,
+    run_sums,
+    split_runs,
+)
+from lightning_map.ops.sorting import narrowest, order_by, order_by_descending, ordered_bits, sort_keys
+from lightning_map.ops.table import Table
+
+__all__ = [
+    "Table",
+    "allocate",
+    "chunk_size",
+    "compare",
+    "count_before",
+    "count_reached",
+    "earlier_bits",
+    "expand_ranges",
+    "find_runs",
+    "in_each_row",
+    "indices_of",
+    "mask_of",
+    "narrowest",
+    "offsets",
+    "order_by",
+    "order_by_descending",
+    "ordered_bits",
+    "owners",
+    "ranges",
+    "repeat_each",
+    "rows_at",
+    "run_bounds",
+    "run_positions",
+    "run_starts",
+    "run_sums",
+    "sort_keys",
+    "split_runs",
+    "unpermute",
+]

@@ -1,0 +1,167 @@
+"""What a GPU needs, shown on whatever device there is."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.counting import as_on_a_gpu
+from benchmarks.workloads import Workload, generate
+from lightning_map import MeanAveragePrecision
+from lightning_map.inputs.instances import working_device
+from tests.geometry.test_geometry import keypoint_scene, mask_scene
+from tests.support.scenes import assert_identical, computed, filled, quietly, tied_scene, to_device
+
+
+def rotated_scene(seed):
+    return [
+        [item | {"boxes": torch.cat([item["boxes"], item["boxes"][:, :1]], 1)} for item in side]
+        for side in tied_scene(seed)
+    ]
+
+
+def federated_scene(seed):
+    preds, target = tied_scene(seed)
+    return preds, [item | {"neg_category_ids": [0], "not_exhaustive_category_ids": [1]} for item in target]
+
+
+def scene_with_ids(seed):
+    preds, target = tied_scene(seed, most=40)
+    return preds, [item | {"image_id": torch.tensor([-index])} for index, item in enumerate(target)]
+
+
+CASES = {
+    "coco": (scene_with_ids, {"max_detection_thresholds": [1, 5], "class_metrics": True, "average": "micro"}),
+    "voc07": (tied_scene, {"protocol": "voc07", "box_format": "xywh"}),
+    "yolov5": (tied_scene, {"protocol": "yolov5"}),
+    "lvis": (federated_scene, {"protocol": "lvis", "max_detection_thresholds": [5]}),
+    "masks": (mask_scene, {"iou_type": ("segm", "bbox")}),
+    "keypoints": (keypoint_scene, {"iou_type": "keypoints"}),
+    "rotated": (rotated_scene, {"box_format": "cxcywhr"}),
+    "probiou": (rotated_scene, {"box_format": "cxcywhr", "protocol": "ultralytics"}),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    scene, arguments = CASES[request.param]
+    return *scene(1), arguments
+
+
+def everything(metric):
+    report = quietly(metric.report)
+    curves = report.pr_curves().precision, report.confidence_curves().f1
+    figures = quietly(metric.diagnose).to_dict(), report.to_dict(), str(report.bootstrap(3))
+    return [curve.nan_to_num(-1).tolist() for curve in curves], figures
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mode", ["gpu kernels", "autocast", "inference", "deterministic", "bfloat16 default"])
+def test_modes_change_nothing(mode, case, device):
+    preds, target, arguments = case
+    expected = filled(preds, target, device, **arguments)
+    with {
+        "gpu kernels": as_on_a_gpu,
+        "autocast": lambda: torch.autocast(device.type, torch.bfloat16),
+        "inference": torch.inference_mode,
+        "deterministic": deterministic,
+        "bfloat16 default": lambda: default_dtype(torch.bfloat16),
+    }[mode]():
+        metric = filled(preds, target, device, **arguments)
+        result, more = quietly(metric.compute), everything(metric)
+    assert_identical(result, quietly(expected.compute))
+    assert_identical(result, quietly(metric.compute))
+    assert more == everything(expected)
+
+
+def test_half_boxes_under_the_other_half_type_s_autocast(device):
+    preds, target = tied_scene(0)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = computed([item | {"boxes": item["boxes"].half()} for item in preds], target, device)
+    assert_identical(result, computed(preds, target))
+
+
+def test_update_reads_no_value(case):
+    preds, target, arguments = case
+    arguments = arguments | ({"iou_type": "bbox"} if "masks" in preds[0] else {})
+    metric = filled(preds, target, "meta", **arguments)
+    assert {part.device.type for part in metric.metric_state["pred_boxes"]} == {"meta"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_update_never_waits_for_cuda(case):
+    preds, target, arguments = case
+    metric = MeanAveragePrecision(**arguments | ({"iou_type": "bbox"} if "masks" in preds[0] else {})).cuda()
+    preds, target = to_device(preds, "cuda"), to_device(target, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metric.update(preds, target)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metric.metric_state["pred_scores"][0].is_cuda
+
+
+def test_results_are_ordinary_tensors(device):
+    """Inference tensors can be neither changed in place nor used in a loss."""
+    preds, target = ([item | {"labels": item["labels"] << 40} for item in side] for side in scene_with_ids(0))
+    metric = filled(preds, target, device, class_metrics=True, extended_summary=True)
+    report, diagnosis = metric.report(), metric.diagnose()
+    results = [metric.compute(), report.pr_curves(), report.raw_pr_curve(0), vars(report.operating_point())]
+    results += [getattr(source, name) for source in (report, diagnosis) for name in dir(source) if name[0] != "_"]
+    tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+    assert len(tensors) > 40
+    assert not any(tensor.is_inference() for tensor in tensors)
+
+
+class NoMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert not any(leaf.is_meta for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)), func
+        return result
+
+
+@pytest.mark.parametrize("kernels", [contextlib.nullcontext, as_on_a_gpu])
+def test_no_tensor_is_made_on_the_default_device(kernels, case, device):
+    preds, target, arguments = case
+    metric = MeanAveragePrecision(extended_summary=True, **arguments).to(device)
+    preds, target = to_device(preds, device), to_device(target, device)
+    with torch.device("meta"), kernels(), NoMeta():
+        metric.update(preds, target)
+        result = quietly(metric.compute)
+        everything(metric)
+    assert {value.device for value in result.values() if isinstance(value, torch.Tensor)} == {device}
+
+
+def test_launches_and_waits_do_not_grow_with_images_or_classes():
+    def counted(workload):
+        metric = filled(*generate(workload), batch=16)
+        with as_on_a_gpu() as counts:
+            metric.compute()
+        return counts
+
+    small, large = counted(Workload(200, 10, 7, 100)), counted(Workload(1000, 300, 7, 100))
+    assert large["ops"] < 1.3 * small["ops"] < 1200
+    assert large["waits"] < 1.3 * small["waits"] < 80
+
+
+def test_a_device_without_float64_computes_on_the_cpu():
+    assert working_device({"pred_scores": []}, torch.device("mps")) == torch.device("cpu")
