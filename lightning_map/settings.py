@@ -2,27 +2,48 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from lightning_map.choices import IOU_TYPES
-from lightning_map.protocols import (
-    COCO_KEYPOINTS,
-    COCO_SIGMAS,
-    INTERPOLATIONS,
-    PROTOCOLS,
-    AreaRange,
-    Interpolation,
-    Protocol,
-)
+from lightning_map.geometry import BY_BOX_FORMAT, BY_NAME, Geometry, ShapeOptions
+from lightning_map.geometry.keypoints import COCO_SIGMAS
+from lightning_map.inputs.fields import Layout
+from lightning_map.protocols import INTERPOLATIONS, PROTOCOLS, AreaRange, Interpolation, Protocol
+from lightning_map.protocols.stored import from_version_1
 
-BOX_WIDTHS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 FREQUENCIES = {"r": "rare", "c": "common", "f": "frequent"}
 MAX_AREA_RANGES = 62  # with "all", one bit each in an int64
 
-ClassNames = Sequence[str] | Mapping[int, str]
+IouTypes = str | type[Geometry] | Sequence[str | type[Geometry]]
+ClassNames = Sequence[str] | Mapping[int, str] | Mapping[str, int]
 AreaRanges = Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """All that results need to know of the settings."""
+
+    #: By IoU type.
+    protocols: dict[str, Protocol]
+    average: str
+    class_names: dict[int, str]
+    #: `None` unless results are to be broken down by frequency.
+    class_frequencies: dict[int, str] | None
+
+    def key_prefix(self, iou_type: str) -> str:
+        """What result keys start with: the IoU type, where there are several."""
+        return f"{iou_type}_" if len(self.protocols) > 1 else ""
+
+    def name_of(self, label: int) -> str:
+        return self.class_names.get(label, str(label))
+
+    def choose_iou_type(self, iou_type: str | None) -> str:
+        """The given IoU type, which must be among those evaluated, or the first of them."""
+        if iou_type is None:
+            return next(iter(self.protocols))
+        check_choice("iou_type", iou_type, self.protocols)
+        return iou_type
 
 
 @dataclass
@@ -30,7 +51,7 @@ class Settings:
     """The arguments of `MeanAveragePrecision`, which documents them. Raises `ValueError` for a wrong one."""
 
     box_format: str = "xyxy"
-    iou_type: str | Sequence[str] = "bbox"
+    iou_type: IouTypes = "bbox"
     iou_thresholds: Sequence[float] | None = None
     rec_thresholds: Sequence[float] | None = None
     max_detection_thresholds: Sequence[int] | None = None
@@ -39,83 +60,93 @@ class Settings:
     average: str = "macro"
     backend: str = "pycocotools"
     warn_on_many_detections: bool = True
-    protocol: str = "coco"
+    protocol: str | Protocol = "coco"
     interpolation: str | None = None
     area_ranges: AreaRanges | None = None
     class_names: ClassNames | None = None
     class_frequencies: Mapping[int, str] | None = None
     keypoint_sigmas: Sequence[float] | None = None
 
-    rules: dict[str, Protocol] = field(init=False)
-    names: dict[int, str] = field(init=False)
-    frequencies: dict[int, str] = field(init=False)
-    sigmas: tuple[float, ...] = field(init=False)
+    #: By IoU type.
+    geometries: dict[str, type[Geometry]] = field(init=False)
+    shape_options: ShapeOptions = field(init=False)
+    layout: Layout = field(init=False)
+    scoring: Scoring = field(init=False)
 
     def __post_init__(self) -> None:
-        check_choice("box_format", self.box_format, BOX_WIDTHS)
+        check_choice("box_format", self.box_format, BY_BOX_FORMAT)
         check_choice("average", self.average, ("macro", "micro"))
         check_choice("backend", self.backend, ("pycocotools", "faster_coco_eval"))
-        check_choice("protocol", self.protocol, PROTOCOLS)
         for flag in ("class_metrics", "extended_summary"):
             if not isinstance(getattr(self, flag), bool):
                 raise ValueError(f"`{flag}` must be True or False, got {getattr(self, flag)!r}")
-        iou_types: Sequence[Any] = (
-            self.iou_type if isinstance(self.iou_type, (tuple, list)) and self.iou_type else [self.iou_type]
-        )
-        for iou_type in iou_types:
-            check_choice("iou_type", iou_type, IOU_TYPES)
-        if self.rotated and "keypoints" in iou_types:
-            raise ValueError(f"`iou_type` 'keypoints' needs upright boxes, but `box_format` is {self.box_format!r}")
+        if not isinstance(self.protocol, Protocol):
+            check_choice("protocol", self.protocol, PROTOCOLS)
+        protocol = self.protocol if isinstance(self.protocol, Protocol) else PROTOCOLS[self.protocol]
 
-        overrides = self._overrides()
-        self.rules = {iou_type: self._resolve(iou_type, overrides) for iou_type in iou_types}
-        self.names = _by_class("class_names", self.class_names)
-        self.frequencies = _by_class("class_frequencies", self.class_frequencies)
-        for frequency in self.frequencies.values():
-            check_choice("class_frequencies", frequency, FREQUENCIES)
+        self.geometries = {geometry.name: geometry for geometry in map(self._geometry, as_tuple(self.iou_type))}
         sigmas = _numbers("keypoint_sigmas", self.keypoint_sigmas, "positive numbers", lambda x: 0 < x < math.inf)
-        self.sigmas = sigmas or COCO_SIGMAS
+        self.shape_options = ShapeOptions(self.box_format, sigmas or COCO_SIGMAS)
+        self.layout = Layout(
+            tuple(field for geometry in self.geometries.values() for field in geometry.fields_for(self.shape_options)),
+            tuple(field for exclusion in protocol.exclusions for field in exclusion.fields),
+            self.box_format,
+        )
+        frequencies = _by_class("class_frequencies", self.class_frequencies)
+        for frequency in frequencies.values():
+            check_choice("class_frequencies", frequency, FREQUENCIES)
+        self.scoring = Scoring(
+            {name: self._resolve(protocol, geometry) for name, geometry in self.geometries.items()},
+            self.average,
+            _by_class("class_names", self.class_names),
+            frequencies if protocol.by_frequency or self.class_frequencies is not None else None,
+        )
 
-    @property
-    def rotated(self) -> bool:
-        return BOX_WIDTHS[self.box_format] > 4
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the arguments, so that a pickle names no module that could move."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.init}
 
-    @property
-    def federated(self) -> bool:
-        return PROTOCOLS[self.protocol].federated
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = {field.name: state[field.name] for field in fields(self) if field.init}
+        if "rules" in state and state["protocol"] not in PROTOCOLS:  # version 0.1, with a protocol of the user's own
+            arguments["protocol"] = from_version_1(vars(next(iter(state["rules"].values()))))
+        vars(self).update(vars(Settings(**arguments)))
 
-    def key_prefix(self, iou_type: str) -> str:
-        """What result keys start with: the IoU type, where there are several."""
-        return f"{iou_type}_" if len(self.rules) > 1 else ""
+    def _geometry(self, iou_type: Any) -> type[Geometry]:
+        if isinstance(iou_type, type) and issubclass(iou_type, Geometry):
+            return iou_type
+        named = {"bbox": BY_BOX_FORMAT[self.box_format], **BY_NAME}
+        check_choice("iou_type", iou_type, named)
+        return named[iou_type]
 
-    def name_of(self, label: int) -> str:
-        return self.names.get(label, str(label))
-
-    def choose_iou_type(self, iou_type: str | None) -> str:
-        """The given IoU type, which must be among those evaluated, or the first of them."""
-        if iou_type is None:
-            return next(iter(self.rules))
-        check_choice("iou_type", iou_type, self.rules)
-        return iou_type
-
-    def _overrides(self) -> dict[str, Any]:
-        """The rules that the arguments set outright."""
-        thresholds = _fractions("iou_thresholds", self.iou_thresholds)
-        max_detections = _numbers(
+    def _resolve(self, protocol: Protocol, geometry: type[Geometry]) -> Protocol:
+        """The protocol's rules for one geometry, with those that the arguments set outright."""
+        protocol = geometry.adapt(protocol)
+        if geometry.is_distance:
+            thresholds = _numbers("iou_thresholds", self.iou_thresholds, "distances", lambda x: 0 <= x < math.inf)
+            if not (thresholds or protocol.by_distance):
+                raise ValueError(f"{geometry.name!r} matches by distance: give the distances as `iou_thresholds`")
+        else:
+            thresholds = _fractions("iou_thresholds", self.iou_thresholds)
+            if protocol.by_distance:
+                raise ValueError(f"`protocol` {protocol.name!r} matches by distance, but {geometry.name!r} by overlap")
+        limits = _numbers(
             "max_detection_thresholds",
             self.max_detection_thresholds,
             "positive integers",
             lambda limit: isinstance(limit, Integral) and 0 < int(limit) < 1 << 31,
         )
-        overrides = {
-            "iou_thresholds": thresholds,
-            "max_detections": tuple(sorted(map(int, max_detections))),
-            "interpolation": self._interpolation(),
-        }
-        return {rule: value for rule, value in overrides.items() if value}
+        ranges = protocol.area_ranges
+        return replace(
+            protocol,
+            iou_thresholds=thresholds or protocol.iou_thresholds,
+            by_distance=geometry.is_distance,
+            max_detections=tuple(sorted(map(int, limits))) or protocol.max_detections,
+            interpolation=self._interpolation(protocol.interpolation),
+            area_ranges=ranges if self.area_ranges is None else _area_ranges(self.area_ranges, ranges[0]),
+        )
 
-    def _interpolation(self) -> Interpolation:
-        chosen = PROTOCOLS[self.protocol].interpolation
+    def _interpolation(self, chosen: Interpolation) -> Interpolation:
         if self.interpolation not in (None, chosen.name):
             check_choice("interpolation", self.interpolation, INTERPOLATIONS)
             chosen = INTERPOLATIONS[str(self.interpolation)]
@@ -126,10 +157,9 @@ class Settings:
             raise ValueError("`rec_thresholds` defines an interpolation of its own: pass it or `interpolation`")
         return Interpolation(f"{len(points)}-point", "sampled", points)
 
-    def _resolve(self, iou_type: str, overrides: dict[str, Any]) -> Protocol:
-        base = COCO_KEYPOINTS if (self.protocol, iou_type) == ("coco", "keypoints") else PROTOCOLS[self.protocol]
-        ranges = base.area_ranges if self.area_ranges is None else _area_ranges(self.area_ranges, base.area_ranges[0])
-        return replace(base, area_ranges=ranges, **overrides)
+
+def as_tuple(iou_type: IouTypes) -> tuple[Any, ...]:
+    return tuple(iou_type) if isinstance(iou_type, (tuple, list)) and iou_type else (iou_type,)
 
 
 def check_choice(argument: str, value: object, allowed: Collection[str]) -> None:
@@ -155,9 +185,11 @@ def _by_class(argument: str, given: object) -> dict[int, str]:
         return {}
     if isinstance(given, Mapping) and all(isinstance(label, Integral) for label in given):
         return {int(label): str(text) for label, text in given.items()}
+    if isinstance(given, Mapping) and all(isinstance(label, Integral) for label in given.values()):
+        return {int(label): str(text) for text, label in given.items()}
     if isinstance(given, Collection) and not isinstance(given, (str, Mapping, set)):
         return dict(enumerate(map(str, given)))
-    raise ValueError(f"`{argument}` must be a sequence of strings, or map integer labels to strings, got {given!r}")
+    raise ValueError(f"`{argument}` must be a sequence of strings, or map integer labels to strings or back, got {given!r}")
 
 
 def _area_ranges(given: object, everything: AreaRange) -> tuple[AreaRange, ...]:

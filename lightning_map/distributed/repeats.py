@@ -1,140 +1,141 @@
-"""Decide which images count, and in what order, when several ranks have seen them.
+"""Decide which images count, and in what order.
 
-A sampler pads short ranks with copies, which must count once; but no real image may be lost to a guess. So an image is
-dropped only on evidence: unambiguous ids, or a replay of the sampler, and in both cases identical truths.
+Samplers repeat images to even out the ranks, and tensor parallelism gives several ranks the same data. Such copies must
+count once. But a still camera gives real frames the same ground truth, and per-batch ids repeat too, and no real image
+may be lost to a guess. So an image is dropped only on evidence: its id, the sampler's word, or its place and likeness.
 """
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from lightning_map.geometry import Geometry
-from lightning_map.inputs.instances import Instances
-from lightning_map.ops import indices_of, offsets, rows_at, run_starts, sort_keys, unpermute
+from lightning_map.distributed.padding import without_padding
+from lightning_map.distributed.seen import NEAR, SAME, SeenImages, interleaved, relative_distance
 
-_ODD_MULTIPLIER = -0x61C8864680B583EB  # 2**64 over the golden ratio
+_RANKS_CHECKED = 16
 
 
-@dataclass(frozen=True)
-class Replay:
-    """What a rank's samplers say that it was dealt."""
-
-    #: `[n]`: a number for each image that names its loader and its index in the data set.
-    samples: Tensor
-    #: `[n]`: which of them pad the rank. For a sampler of an unknown kind, those that might: each loader's last.
-    padding: Tensor
-    is_guess: bool = False
-
-    @classmethod
-    def none(cls) -> "Replay":
-        return cls(torch.empty(0, dtype=torch.int64, device="cpu"), torch.empty(0, dtype=torch.bool, device="cpu"))
+class ImageOrder(NamedTuple):
+    #: `[images]` each: the seen image at each position, and its id, or the position where ids do not identify images.
+    kept: np.ndarray
+    ids: np.ndarray
 
 
-@dataclass(frozen=True)
-class SeenImages:
-    """One rank's images. `ids` is shorter than `count` unless every image has one."""
-
-    count: int
-    ids: Tensor
-    fingerprints: Tensor
-    replay: Replay
-
-
-@dataclass(frozen=True)
-class ImageOrder:
-    #: For each rank, the int32 position of each of its images in the evaluation, or -1 for a copy.
-    slots: list[Tensor]
-    #: `[images]`: the id at each position, or the position itself where ids do not identify images.
-    ids: Tensor
-    #: Whether there is one rank, whose images are in order already.
-    is_unchanged: bool
+def order_images(seen: SeenImages, findings: Counter[str]) -> ImageOrder:
+    """Put all ranks' images in one order, without the copies. Adds to `findings` what the user should know."""
+    dealt = interleaved(seen.by_rank)
+    all_have_ids = len(seen.ids) == len(dealt)
+    if all_have_ids and (kept := _by_id(seen, dealt, findings)) is not None:
+        return ImageOrder(kept, seen.ids[kept])
+    real = _without_copies(seen, findings) if len(seen.counts) > 1 else dealt
+    if all_have_ids and len(real) < len(dealt) and (kept := _by_id(seen, real, findings)) is not None:
+        return ImageOrder(kept, seen.ids[kept])
+    if len(seen.ids):
+        is_rerun = all_have_ids and _ids_come_round_again(seen, real)
+        findings["repeats_counted" if is_rerun else "ambiguous_ids"] = 1
+    return ImageOrder(real, np.arange(len(real)))
 
 
-def fingerprints(instances: Instances, geometry: Geometry) -> Tensor:
-    """`[images]`: a 32-bit hash of each image's truths."""
-    digest = instances.ground_truth.label + 1
-    for values in (*geometry.gt_extents.double().unbind(1), geometry.gt_areas):
-        digest = (digest ^ (values + 0.0).view(torch.int64)) * _ODD_MULTIPLIER
-        digest ^= digest >> 29
-    return digest.new_zeros(instances.image_count).index_add_(0, instances.ground_truth.image, digest) & 0xFFFFFFFF
+def _by_id(seen: SeenImages, images: np.ndarray, findings: Counter[str]) -> np.ndarray | None:
+    """The first of the `images` with each id, by ascending id; `None` if the ids do not identify them."""
+    kept, copies, originals = _first_of_each(_sortable(seen.ids[images]), images)
+    if not len(copies):
+        return kept
+    if (seen.ground_truth[copies] != seen.ground_truth[originals]).any():
+        return None
+    ranks = len(seen.counts)
+    again, before = _repeats_within_ranks(seen, images)
+    distance = seen.distance(again, before)
+    # Accelerate fills a rank's last batch, perhaps with images that the same rank has seen.
+    is_filler = (np.cumsum(seen.counts)[seen.rank[again]] - again <= len(copies)) & (ranks > 1)
+    if len(copies) < max(ranks, len(kept) / 2):
+        is_sure = (is_filler | (distance <= NEAR)).all()
+    else:  # so many repeats may as well be a still camera's frames, numbered afresh on each rank or in each batch
+        is_sure = (distance <= SAME).all() and (seen.is_varied(kept) or (not len(again) and seen.look_alike(copies, originals)))
+    if not is_sure:
+        return None
+    is_rerun = ranks == 1 or 2 * len(again) >= len(images)  # padding is seldom half of what a rank has seen
+    findings["repeats_dropped"] = len(again) * is_rerun
+    return kept
 
 
-def order_images(ranks: list[SeenImages], findings: Counter[str]) -> ImageOrder:
-    """Put all ranks' images in one order, without the copies. Adds to `findings` where it cannot tell."""
-    device = ranks[0].ids.device
-    counts = [rank.count for rank in ranks]
-    if len(ranks) == 1 and not ranks[0].ids.numel():
-        positions = torch.arange(counts[0], device=device)
-        return ImageOrder([positions.int()], positions, is_unchanged=True)
-    # With the ranks interleaved, images are in the order that `DistributedSampler` dealt them.
-    order = sort_keys(torch.cat([torch.arange(count, dtype=torch.int32, device=device) for count in counts]))[1]
-    prints = torch.cat([rank.fingerprints for rank in ranks])
-    ids = torch.cat([rank.ids for rank in ranks])
-
-    all_have_ids = ids.shape[0] == sum(counts)
-    kept = _by_id(ranks, ids, prints, order) if all_have_ids else None
-    if kept is None:
-        order = _by_replay(ranks, prints, order, findings)
-        # The ids may have repeated only because several loaders each padded their share.
-        kept = _by_id(ranks, ids, prints, order) if all_have_ids and order.shape[0] < sum(counts) else None
-    if kept is None:
-        findings["ambiguous_ids"] += ids.shape[0] > 0
-        kept, ids = order, torch.arange(order.shape[0], device=device)
-    else:
-        ids = rows_at(ids, kept)
-    positions = torch.arange(kept.shape[0], dtype=torch.int32, device=device)
-    slots = positions.new_full((sum(counts),), -1).scatter_(0, kept, positions)
-    return ImageOrder(list(slots.split(counts)), ids, len(ranks) == 1 and torch.equal(slots, positions))
+def _without_copies(seen: SeenImages, findings: Counter[str]) -> np.ndarray:
+    """The real images in the order that they were dealt, judged without ids."""
+    real = _by_sampler(seen)
+    if real is None:
+        real = without_padding(seen, _distinct_ranks(seen))
+        is_announced = any(seen.padding) and len(real) == len(seen.rank)
+        findings["unknown_padding"] = int(is_announced or _ends_in_a_likely_copy(seen, real))
+    return real
 
 
-def _by_id(ranks: list[SeenImages], ids: Tensor, prints: Tensor, order: Tensor) -> Tensor | None:
-    """The first copy of each id, by ascending id; `None` unless every repeat looks like a sampler's padding."""
-    sorted_ids, by_id = sort_keys(rows_at(ids, order))
-    by_id, first = rows_at(order, by_id), run_starts(sorted_ids)
-    repeat = indices_of(~first)
-    if repeat.numel():
-        copy, original = rows_at(by_id, repeat), rows_at(by_id, repeat - 1)
-        bounds = offsets(ids.new_tensor([rank.count for rank in ranks]))
-        is_last = torch.isin(copy + 1, bounds)
-        repeats_in_rank = any(_repeats(rank.ids).any() for rank in ranks)
-        if repeats_in_rank or not (is_last & (rows_at(prints, copy) == rows_at(prints, original))).all():
+def _by_sampler(seen: SeenImages) -> np.ndarray | None:
+    """Without the padding that the samplers announce, if each piece has its original, which is on a lower rank."""
+    is_real = np.ones(len(seen.rank), dtype=bool)
+    for images, spans in zip(seen.by_rank, seen.padding, strict=True):
+        if spans is None:
             return None
-    return rows_at(by_id, indices_of(first))
+        for start, end in spans:
+            suspects = images[start:end]
+            copies = suspects[np.isin(seen.ground_truth[suspects], seen.ground_truth[: images[0]])]
+            if len(copies) != 1:
+                return None
+            is_real[copies] = False
+    dealt = interleaved(seen.by_rank)
+    return dealt[is_real[dealt]]
 
 
-def _by_replay(ranks: list[SeenImages], prints: Tensor, order: Tensor, findings: Counter[str]) -> Tensor:
-    """`order` without the padding whose original was evaluated too."""
-    replays = [rank.replay for rank in ranks]
-    samples = torch.cat([replay.samples for replay in replays])
-    if not _repeats(samples).any():
-        return order
-    padding = torch.cat([replay.padding for replay in replays])
-    suspect = _copies(samples, padding)
-    lengths = [replay.samples.shape[0] for replay in replays]
-    trusted = lengths == [rank.count for rank in ranks]
-    if any(replay.is_guess for replay in replays):
-        if len({tuple(replay.samples[:1].tolist()) for replay in replays}) == 1:
-            return order  # the ranks do not share out one data set
-        trusted = trusted and len(set(lengths)) == 1 and not _repeats(samples[~padding]).any()
-    elif not suspect.any():
-        return order
-    if not trusted:
-        findings["unknown_padding"] += 1
-        return order
-    is_copy = _copies(samples * _ODD_MULTIPLIER + prints, padding)
-    findings["unknown_padding"] += bool((suspect & ~is_copy).any())
-    return order[~rows_at(is_copy, order)]
+def _distinct_ranks(seen: SeenImages) -> list[np.ndarray]:
+    """The images of each rank that does not hold the same data as a lower one."""
+    distinct = []
+    alike: defaultdict[bytes, list[int]] = defaultdict(list)
+    totals = np.array([seen.predictions[images].sum(0) for images in seen.by_rank])
+    for rank, images in enumerate(seen.by_rank):
+        lower = alike[seen.ground_truth[images].tobytes()]
+        if lower and len(images):
+            nearest = lower[relative_distance(totals[lower], totals[rank]).argmin()]
+            if seen.look_alike(images, seen.by_rank[nearest]):
+                continue
+        lower.append(rank)
+        distinct.append(images)
+    return distinct
 
 
-def _copies(keys: Tensor, padding: Tensor) -> Tensor:
-    """Where `padding` repeats the key of a real image, or of earlier padding."""
-    real_first = sort_keys(padding.int())[1]
-    return padding & unpermute(_repeats(rows_at(keys, real_first)), real_first)
+def _ends_in_a_likely_copy(seen: SeenImages, real: np.ndarray) -> bool:
+    """Whether some rank's last image is still counted, though another rank has what seems to be the same one."""
+    lasts = np.intersect1d([images[-1] for images in seen.by_rank if len(images)], real).astype(np.int64)
+    for last in lasts[-_RANKS_CHECKED:].tolist():
+        same = real[(seen.ground_truth[real] == seen.ground_truth[last]) & (seen.rank[real] != seen.rank[last])]
+        if seen.predictions[last].any() and (seen.distance(same, last) <= SAME).any():
+            return True
+    return False
 
 
-def _repeats(keys: Tensor) -> Tensor:
-    """Where a key has come before."""
-    sorted_keys, order = sort_keys(keys)
-    return unpermute(~run_starts(sorted_keys), order)
+def _ids_come_round_again(seen: SeenImages, images: np.ndarray) -> bool:
+    """Whether ids repeat within ranks, always with the same ground truth, as they do after a missing `reset`."""
+    again, before = _repeats_within_ranks(seen, images)
+    is_same = len(again) > 0 and (seen.ground_truth[again] == seen.ground_truth[before]).all()
+    return bool(is_same and seen.is_varied(images))
+
+
+def _repeats_within_ranks(seen: SeenImages, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The images whose id their own rank has seen before, and the first image with that id there."""
+    numbers = np.unique(_sortable(seen.ids[images]), return_inverse=True)[1]
+    return _first_of_each(numbers * len(seen.counts) + seen.rank[images], images)[1:]
+
+
+def _first_of_each(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first image with each key, by ascending key; the other images; and the first with the key of each of those."""
+    _, first, number = np.unique(keys, return_index=True, return_inverse=True)
+    is_later = first[number] != np.arange(len(keys))
+    return images[first], images[is_later], images[first[number[is_later]]]
+
+
+def _sortable(ids: np.ndarray) -> np.ndarray:
+    """Integers that sort as the ids do, with strings after numbers."""
+    if ids.dtype != object:
+        return ids
+    distinct = sorted(set(ids), key=lambda value: (isinstance(value, str), value))
+    number = {value: index for index, value in enumerate(distinct)}
+    return np.fromiter(map(number.__getitem__, ids), np.int64, len(ids))

@@ -21,7 +21,7 @@ from lightning_map.ops import (
     run_positions,
     unpermute,
 )
-from lightning_map.ops.labels import number_labels
+from lightning_map.ops import number_labels
 from lightning_map.protocols import Protocol
 
 

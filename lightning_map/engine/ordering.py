@@ -22,7 +22,7 @@ from lightning_map.ops import (
     owners,
     rows_at,
 )
-from lightning_map.ops.labels import number_labels
+from lightning_map.ops import number_labels
 from lightning_map.protocols import Protocol
 
 

@@ -9,14 +9,13 @@ from torch import Tensor
 from lightning_map.files.annotations import Annotations, refuse
 from lightning_map.files.disk import with_progress
 from lightning_map.geometry.run_lengths import RunLengthError, read_run_lengths, size_of
-from lightning_map.geometry.strips import Strips
-from lightning_map.inputs.columns import join
+from lightning_map.inputs.columns import Ragged, join
 
 MAX_PERIMETER = 10**7
 _MASKS_AT_A_TIME = 2000
 
 
-def encode_masks(side: Annotations, rows: np.ndarray, image: np.ndarray, sizes: list[Any]) -> Strips:
+def encode_masks(side: Annotations, rows: np.ndarray, image: np.ndarray, sizes: list[Any]) -> Ragged:
     """Encode the masks at `rows`, which are in the images `image`. Fills in the `sizes` that are `None`."""
     parts = []
     for start in with_progress(range(0, len(rows), _MASKS_AT_A_TIME), f"Masks of {side.path.name}"):
@@ -33,7 +32,7 @@ def encode_masks(side: Annotations, rows: np.ndarray, image: np.ndarray, sizes: 
             parts.append(read_run_lengths(masks, own_sizes))
         except RunLengthError as error:
             refuse(side.locate(int(rows[start + error.index])), f"the segmentation {error}")
-    return Strips(join([p.changes for p in parts], torch.int32), join([p.counts for p in parts], torch.int64))
+    return Ragged(join([p.values for p in parts], torch.int32), join([p.counts for p in parts], torch.int64))
 
 
 def _rasterise(polygons: list[list[float]], size: tuple[float, float] | None, index: int) -> Any:

@@ -1,16 +1,17 @@
 """The shapes that can be evaluated. The engine sees only the `Geometry` interface."""
 
-from lightning_map.geometry.base import Geometry
+from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.keypoints import Keypoints
 from lightning_map.geometry.masks import Masks
 from lightning_map.geometry.rotated import RotatedBoxes
-from lightning_map.settings import Settings
+from lightning_map.inputs.fields import Field
 
-__all__ = ["Geometry", "geometry_of"]
+__all__ = ["Boxes", "Field", "Geometry", "Keypoints", "Masks", "Pairs", "RotatedBoxes", "ShapeOptions"]
 
-_GEOMETRIES: dict[str, type[Geometry]] = {"bbox": Boxes, "segm": Masks, "keypoints": Keypoints}
-
-
-def geometry_of(iou_type: str, settings: Settings) -> type[Geometry]:
-    return RotatedBoxes if iou_type == "bbox" and settings.rotated else _GEOMETRIES[iou_type]
+#: What `iou_type="bbox"` means under each `box_format`.
+BY_BOX_FORMAT: dict[str, type[Geometry]] = {
+    box_format: geometry for geometry in (Boxes, RotatedBoxes) for box_format in geometry.widths
+}
+#: What the other values of `iou_type` mean.
+BY_NAME: dict[str, type[Geometry]] = {geometry.name: geometry for geometry in (Masks, Keypoints)}

@@ -1,85 +1,113 @@
-"""What the engine needs to know about a shape."""
+"""What the engine needs to know about a kind of shape."""
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.fields import Side
+from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
 from lightning_map.protocols import Protocol
-from lightning_map.settings import Settings
 
-YOLO_EPSILON = 1e-7
+
+class ShapeOptions(NamedTuple):
+    """The metric's arguments that say what a shape's numbers mean."""
+
+    box_format: str
+    keypoint_sigmas: tuple[float, ...]
+
+
+class Pairs(NamedTuple):
+    """`P` pairs of a detection and a ground truth."""
+
+    #: `[P]` each: their rows in the geometry's `detections` and `ground_truth`.
+    detection: Tensor
+    gt: Tensor
+    #: `[P]`: where the ground truth is a crowd region, so that the overlap is the share of the detection inside it.
+    is_region: Tensor
+    #: An overlap below this may be given as 0.
+    least: float
 
 
 class Geometry(ABC):
-    """The shapes of `N` detections and `G` truths. Building one checks their values."""
+    """The shapes of `N` detections and `G` ground truths. A subclass needs only `name`, `fields` and `overlap`.
 
-    #: `[N]` float64 sizes for the area ranges. NaN lies in every range.
+    One is built for each evaluation, which is the time to check values: `update` reads none.
+    """
+
+    #: Its `iou_type` in results.
+    name: ClassVar[str]
+    #: The keys that `update` must keep for it.
+    fields: ClassVar[tuple[Field, ...]]
+    #: Whether `overlap` is a distance, so that less is better and the thresholds are the most that a match may have.
+    is_distance: ClassVar[bool] = False
+    #: Whether it sets the areas below. If not, results by size are undefined.
+    has_areas: ClassVar[bool] = False
+
+    #: `[N]` and `[G]` float64, for the size ranges. NaN lies in every range.
     detection_areas: Tensor
-    #: `[G]` float64 sizes, for the truths that come without an `area`.
     gt_areas: Tensor
-    #: `[G, 4]`: `x1, y1, x2, y2` of the upright box round each truth.
-    gt_extents: Tensor
-    #: How far beyond its extent a truth reaches.
-    margin: int = 0
     #: `[N]`, if there are any: detections that are not finite, and so match nothing.
     broken: Tensor | None = None
-    #: `[G]`, if the shape has any such: truths that are no miss.
+    #: `[G]`, if the shape has any such: ground truth that is never a false negative.
     unlabelled: Tensor | None = None
+    #: How far beyond its window a ground truth reaches.
+    margin: int = 0
 
-    @staticmethod
+    def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
+        self.instances = instances
+        self.protocol = protocol
+        #: The `fields` by key, with a row for each object.
+        self.detections: dict[str, Any] = instances.detection_fields
+        self.ground_truth: dict[str, Any] = instances.gt_fields
+        self._first_key = self.fields_for(options)[0].key
+        if not self.has_areas:
+            self.detection_areas, self.gt_areas = (
+                torch.full_like(objects.label, math.nan, dtype=torch.float64)
+                for objects in (instances.detections, instances.ground_truth)
+            )
+
+    def __init_subclass__(cls) -> None:
+        # A filter is sound only for the overlap that it was written for, so a new `overlap` does not inherit one.
+        if "cores" not in next(vars(base) for base in cls.__mro__ if {"overlap", "cores"} & vars(base).keys()):
+            cls.cores = Geometry.cores  # type: ignore[method-assign]
+
+    @classmethod
+    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
+        """`fields`, for a shape whose fields depend on the metric's arguments."""
+        return cls.fields
+
+    @classmethod
+    def adapt(cls, protocol: Protocol) -> Protocol:
+        """The protocol's rules for this shape, if it has its own."""
+        return protocol
+
     @abstractmethod
-    def read(detections: Side, ground_truth: Side, settings: Settings) -> dict[str, Tensor]:
-        """Check one batch and return the columns to keep."""
+    def overlap(self, pairs: Pairs) -> Tensor:
+        """`[P]`: the IoU, or whatever takes its place."""
 
-    @abstractmethod
-    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None: ...
-
-    @abstractmethod
-    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
-        """The float64 overlap `[P]` of the pairs `detection[i], truth[i]`.
-
-        Where `region` `[P]` holds, it is the share of the detection that lies in the truth. An overlap below `least`
-        may be given as 0.
-        """
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        """`[N, d]` and `[G, d]`: numbers that tell one shape from another, by which repeated images are found."""
+        found, true = (side[self._first_key].unsqueeze(-1).flatten(1) for side in (self.detections, self.ground_truth))
+        return found, true
 
     def cores(self, detection: Tensor, least: float) -> Tensor | None:
-        """`[n, 4]` corners, new in float32, of the part of each detection that must touch a truth's window to overlap
-        it by `least`, which is above 0. `None` has the engine try every pair.
+        """An optional filter, which spares most pairs their `overlap`; `None` has the engine try them all.
+
+        It gives `[n, 4]` corners, in a new tensor, of the part of each detection that must touch a ground truth's
+        window to overlap it by `least`, which is above 0.
         """
         return None
 
-    def windows(self, ground_truth: slice, region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        """`[n, 4]` corners of the part of each truth that a core must touch, and how wide `[n]` that core can be."""
-        return self.gt_extents[ground_truth], self.gt_extents.new_full((1,), math.inf)
+    def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        """For `cores`: `[n, 4]` corners of each ground truth's window, and how wide `[n]` a core that matters can be."""
+        raise NotImplementedError(f"{type(self).__name__} has `cores`, so it needs `windows` too")
 
-
-def ratio(shared: Tensor, detection_area: Tensor, gt_area: Tensor, region: Tensor, protocol: Protocol) -> Tensor:
-    """IoU from areas `[P]`, or the detection's share where `region` holds; 0 where nothing is shared."""
-    if protocol.arithmetic == "yolo":
-        shared = shared.float()
-        whole = (detection_area.float() + gt_area.float()).sub_(shared).add_(YOLO_EPSILON)
-    else:
-        whole = torch.where(region, detection_area, (detection_area + gt_area).sub_(shared))
-    return (shared / whole).nan_to_num_(0.0).double()
-
-
-def could_reach(
-    extents: tuple[Tensor, Tensor], areas: tuple[Tensor, Tensor], region: Tensor, least: float, protocol: Protocol
-) -> Tensor:
-    """Whether pairs could overlap by `least`, judging by their upright extents `[P, 4]` and their areas `[P]`."""
-    most = shared_area(*extents, torch.float64).minimum(torch.minimum(*areas))
-    return (ratio(most, *areas, region, protocol) >= least * (1 - 1e-6)) & (most > 0)
-
-
-def shared_area(first: Tensor, second: Tensor, dtype: torch.dtype, extra_side: int = 0) -> Tensor:
-    """The area `[P]` common to pairs of upright boxes, each `[P, 4]` corners, worked out in `dtype`."""
-    (x1, y1, _, _), (_, _, x2, y2) = torch.maximum(first, second).unbind(1), torch.minimum(first, second).unbind(1)
-    width, height = x2.to(dtype, copy=True).sub_(x1), y2.to(dtype, copy=True).sub_(y1)
-    if extra_side:
-        width += extra_side
-        height += extra_side
-    return width.clamp_(min=0).mul_(height.clamp_(min=0))
+    @cached_property
+    def gt_sizes(self) -> Tensor:
+        """`[G]`: the `area` that the user gave, or else the shape's own."""
+        given = self.instances.ground_truth.area
+        return torch.where(given > 0, given, self.gt_areas) if "area" in self.ground_truth else self.gt_areas

@@ -1,41 +1,51 @@
 """Read and check the boxes that users give, upright or rotated."""
 
 import math
-from operator import itemgetter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.columns import widen
-from lightning_map.inputs.fields import Side
+from lightning_map.geometry.base import ShapeOptions
+from lightning_map.inputs.columns import Column, widen
+from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
-from lightning_map.settings import BOX_WIDTHS, Settings
+from lightning_map.inputs.sides import Side
 
 # A typical box that ends before the first is normalised, and one that ends past the second is in pixels.
 _NORMALISED_REACH, _PIXEL_REACH = 1.1, 4.0
-_boxes_of = itemgetter("boxes")
 
 
-def read_boxes(side: Side, settings: Settings, optional: bool = False) -> Tensor:
-    """The `[n, width]` boxes of one side of a batch, as given."""
-    try:
-        is_plain = set(map(type, map(_boxes_of, side.images))) <= {Tensor}
-    except KeyError:
-        is_plain = False
-    for index, image in enumerate(() if is_plain else side.images):
-        declared = getattr(getattr(image.get("boxes"), "format", None), "name", settings.box_format).lower()
-        if declared != settings.box_format:
-            problem = f"are BoundingBoxes in format {declared!r}, but `box_format` is {settings.box_format!r}"
-            side.refuse(index, "boxes", problem)
-    return side.column("boxes", BOX_WIDTHS[settings.box_format], optional=optional)
+@dataclass(frozen=True)
+class BoxField(Field):
+    """Boxes, which must be in `box_format` if they say what they are in, as torchvision's do."""
+
+    box_format: str = "xyxy"
+
+    def read(self, side: Side, other: Side) -> Column | None:
+        given = side.as_given(self.key)
+        for index, boxes in enumerate(() if set(map(type, given)) <= {Tensor} else given):
+            declared = getattr(getattr(boxes, "format", None), "name", self.box_format).lower()
+            if declared != self.box_format:
+                problem = f"are BoundingBoxes in format {declared!r}, but `box_format` is {self.box_format!r}"
+                side.refuse(index, self.key, problem)
+        return super().read(side, other)
+
+
+def box_field(options: ShapeOptions, widths: Mapping[str, int], iou_type: str) -> BoxField:
+    """The boxes of a geometry that takes the formats in `widths`."""
+    if options.box_format not in widths:
+        formats = ", ".join(map(repr, widths))
+        raise ValueError(f"`iou_type` {iou_type!r} needs a `box_format` among {formats}, got {options.box_format!r}")
+    return BoxField("boxes", (widths[options.box_format],), box_format=options.box_format)
 
 
 def load_boxes(instances: Instances) -> tuple[Tensor, Tensor]:
-    """The detections' and the truths' boxes in float32 or float64, noting what makes their figures suspect."""
-    names = ("pred_boxes", "target_boxes")
-    parts = [part for name in names for part in instances.state[name] if part.dtype is torch.bfloat16]
-    instances.findings["bfloat16"] += any(map(Tensor.numel, parts))
-    found, true = (widen(instances.column(name)) for name in names)
+    """The detections' and the ground truth's boxes in float32 or float64, noting what makes their mAP suspect."""
+    given = instances.detection_fields["boxes"], instances.gt_fields["boxes"]
+    instances.findings["bfloat16"] += any(boxes.dtype is torch.bfloat16 and boxes.numel() > 0 for boxes in given)
+    found, true = map(widen, given)
     found_reach, true_reach = _reach(found), _reach(true)
     instances.findings["normalised_preds"] += 0 < found_reach <= _NORMALISED_REACH and true_reach > _PIXEL_REACH
     instances.findings["normalised_target"] += 0 < true_reach <= _NORMALISED_REACH and found_reach > _PIXEL_REACH
@@ -52,7 +62,7 @@ def find_broken(coordinates: Tensor) -> Tensor | None:
 
 
 def check_ground_truth(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...], box_format: str) -> None:
-    """Refuse `[G, width]` truths that are not finite, or that have a negative one among their `sides` `[G]`."""
+    """Refuse `[G, width]` boxes that are not finite, or that have a negative one among their `sides` `[G]`."""
     bad = find_broken(boxes)
     if sides:
         negative = torch.minimum(*sides) < 0

@@ -31,7 +31,7 @@ def corners_of(boxes: Tensor, box_format: str) -> Tensor:
 
 
 def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
-    """The float32 `xyxy` corners of `[n, 4]` boxes, less the share `rim` of their width and height on every side."""
+    """The `xyxy` corners of `[n, 4]` boxes, less the share `rim` of their width and height on every side."""
     corners = torch.empty_like(boxes)
     x, y, third, fourth = boxes.unbind(1)
     shares = (rim, rim, 1 - rim, 1 - rim)
@@ -40,7 +40,7 @@ def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
             torch.lerp(first, other, share, out=corner)
         else:
             torch.add(first, other, alpha=share - 0.5 * (box_format == "cxcywh"), out=corner)
-    return corners.float()
+    return corners
 
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:

@@ -1,43 +1,71 @@
 """Keypoints, compared by object keypoint similarity (OKS)."""
 
 import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import YOLO_EPSILON, Geometry
-from lightning_map.geometry.box_inputs import check_ground_truth, find_broken, read_boxes
+from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
+from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken
+from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.corners import box_areas, corners_of, sides_of
-from lightning_map.inputs.columns import widen
-from lightning_map.inputs.fields import Side
+from lightning_map.geometry.iou import YOLO_EPSILON
+from lightning_map.inputs.columns import Column, widen
+from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
-from lightning_map.ops import chunk_size, indices_of, rows_at
+from lightning_map.inputs.sides import Side
+from lightning_map.ops import chunk_size, constant, indices_of, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.settings import Settings
 
-_YOLO_BOX_FILL = 0.53  # the share of its box that a person is taken to cover
+# Divided as pycocotools divides them, which decides their last bits.
+_SIGMA_THOUSANDTHS = (26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89)
+COCO_SIGMAS = tuple(value / 100 / 10 for value in _SIGMA_THOUSANDTHS)
+_BOX_FILL = 0.53  # the share of its box that CrowdPose and YOLO take a person to cover
+
+
+@dataclass(frozen=True)
+class _KeypointField(Field):
+    def read(self, side: Side, other: Side) -> Column | None:
+        try:
+            return super().read(side, other)
+        except ValueError as error:
+            hint = f"Each of {self.shape[0]} keypoints is (x, y, visibility); for another skeleton pass `keypoint_sigmas`"
+            raise ValueError(f"{error}. {hint}") from None
 
 
 class Keypoints(Geometry):
-    @staticmethod
-    def read(detections: Side, ground_truth: Side, settings: Settings) -> dict[str, Tensor]:
-        return {
-            "pred_keypoints": _read_keypoints(detections, len(settings.sigmas)),
-            "target_keypoints": _read_keypoints(ground_truth, len(settings.sigmas)),
-            "pred_boxes": read_boxes(detections, settings, optional=True),
-            "target_boxes": read_boxes(ground_truth, settings),
-        }
+    name = "keypoints"
+    has_areas = True
 
-    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
-        self.points = widen(instances.column("pred_keypoints"))
+    @classmethod
+    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
+        boxes = box_field(options, Boxes.widths, cls.name)
+        return (
+            _KeypointField("keypoints", (len(options.keypoint_sigmas), 3)),
+            replace(boxes, of="target"),
+            replace(boxes, of="preds", default=math.nan),
+        )
+
+    @classmethod
+    def adapt(cls, protocol: Protocol) -> Protocol:
+        """COCO keeps 20 people an image, and has no small ones."""
+        coco = Protocol("coco")
+        own = {"max_detections": (20,), "area_ranges": (coco.area_ranges[0], *coco.area_ranges[2:])}
+        unchanged = {rule: value for rule, value in own.items() if getattr(protocol, rule) == getattr(coco, rule)}
+        return replace(protocol, **unchanged) if protocol.name == coco.name else protocol  # type: ignore[arg-type]
+
+    def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
+        super().__init__(instances, options, protocol)
+        self.points = widen(self.detections["keypoints"])
         self.broken = find_broken(self.points[..., :2])
-        self.detection_areas = self._detection_areas(widen(instances.optional("pred_boxes", 4)), settings.box_format)
+        self.detection_areas = self._detection_areas(widen(self.detections["boxes"]), options.box_format)
 
-        boxes = widen(instances.column("target_boxes"))
-        width, height = sides_of(boxes, settings.box_format)
-        check_ground_truth(instances, boxes, (width, height), settings.box_format)
-        self.gt_extents, self.gt_areas = corners_of(boxes, settings.box_format), width * height
-        ground_truth = instances.column("target_keypoints").double()
+        boxes = widen(self.ground_truth["boxes"])
+        width, height = sides_of(boxes, options.box_format)
+        check_ground_truth(instances, boxes, (width, height), options.box_format)
+        self.gt_areas = width * height * _BOX_FILL
+        ground_truth = self.ground_truth["keypoints"].double()
         labelled = ground_truth[..., 2] > 0
         points = ground_truth[..., :2].permute(2, 0, 1).where(labelled, 0.0)
         bad = ~points.isfinite().all(0).all(1)
@@ -47,25 +75,23 @@ class Keypoints(Geometry):
         # A keypoint's target is a rectangle: a point if labelled, and three times the box for a person with no labels.
         self.low = self.high = points.contiguous()
         if protocol.arithmetic == "yolo":
-            self.scale = self.gt_areas * _YOLO_BOX_FILL + YOLO_EPSILON
+            self.scale = self.gt_areas + YOLO_EPSILON
             self.counts = labelled.sum(1).double() + YOLO_EPSILON
         else:
             self.unlabelled = ~labelled.any(1)
-            nobody, corner, sides = self.unlabelled[:, None], self.gt_extents.T[:2], torch.stack([width, height])
+            corner, sides = corners_of(boxes, options.box_format).T[:2], torch.stack([width, height])
+            nobody = self.unlabelled[:, None]
             self.low = torch.where(nobody, (corner - sides)[..., None], self.low)
             self.high = torch.where(nobody, (corner + 2 * sides)[..., None], self.high)
             labelled = labelled | nobody
-            given = instances.ground_truth.area
-            self.scale = torch.where(given > 0, given, self.gt_areas) + math.ulp(1.0)
+            self.scale = self.gt_sizes + math.ulp(1.0)
             self.counts = labelled.sum(1).double()
         self.weights = labelled.double()
-        self.variances = (2 * ground_truth.new_tensor(settings.sigmas)) ** 2
+        self.variances = (2 * constant(options.keypoint_sigmas, torch.float64, instances.device)) ** 2
 
-    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
-        size = max(1, chunk_size(detection) // (4 * self.points.shape[1]))
-        return torch.cat(
-            [self._similarity(*pairs) for pairs in zip(detection.split(size), gt.split(size), strict=True)]
-        )
+    def overlap(self, pairs: Pairs) -> Tensor:
+        size = max(1, chunk_size(pairs.gt) // (4 * self.points.shape[1]))
+        return torch.cat(list(map(self._similarity, pairs.detection.split(size), pairs.gt.split(size))))
 
     def _similarity(self, detection: Tensor, gt: Tensor) -> Tensor:
         points = rows_at(self.points, detection)
@@ -80,15 +106,7 @@ class Keypoints(Geometry):
     def _detection_areas(self, boxes: Tensor, box_format: str) -> Tensor:
         """The area of the predicted box, or without one, of the rectangle round the keypoints."""
         areas = box_areas(boxes, box_format, None)
-        boxless = indices_of(areas == 0)
+        boxless = indices_of(areas.isnan())
         x, y = rows_at(self.points, boxless).permute(2, 0, 1)[:2].contiguous()
         areas[boxless] = (x.amax(1).double() - x.amin(1)) * (y.amax(1).double() - y.amin(1))
         return areas if self.broken is None else areas.masked_fill_(self.broken, math.nan)
-
-
-def _read_keypoints(side: Side, count: int) -> Tensor:
-    try:
-        return side.column("keypoints", count, 3)
-    except ValueError as error:
-        hint = f". Each of {count} keypoints is (x, y, visibility); for another skeleton pass `keypoint_sigmas`"
-        raise ValueError(f"{error}{hint}") from None

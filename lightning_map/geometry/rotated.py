@@ -4,36 +4,44 @@ A polygon here is `[2, 4, n]` float64: the `x` and the `y` of four corners, in e
 """
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import YOLO_EPSILON, Geometry, could_reach, ratio
-from lightning_map.geometry.box_inputs import check_ground_truth, find_broken, load_boxes
-from lightning_map.geometry.boxes import Boxes
+from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
+from lightning_map.geometry.iou import YOLO_EPSILON, could_reach, iou
+from lightning_map.inputs.fields import Field
+from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken, load_boxes
 from lightning_map.geometry.corners import middles
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import chunk_size, indices_of, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.settings import Settings
 
 # Boxes whose extents do not meet have a ProbIoU below this.
 _PROBIOU_APART = 0.3
 
 
 class RotatedBoxes(Geometry):
-    read = staticmethod(Boxes.read)
+    name = "bbox"
+    has_areas = True
+    #: How many numbers a box has in each `box_format`.
+    widths: ClassVar = {"xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 
-    def __init__(self, instances: Instances, settings: Settings, protocol: Protocol) -> None:
-        self.protocol = protocol
-        self.rectangles = settings.box_format != "xyxyxyxy"
+    @classmethod
+    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
+        return (box_field(options, cls.widths, cls.name),)
+
+    def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
+        super().__init__(instances, options, protocol)
+        self.rectangles = options.box_format != "xyxyxyxy"
         found, true = load_boxes(instances)
-        check_ground_truth(instances, true, true.unbind(1)[2:4] if self.rectangles else (), settings.box_format)
+        check_ground_truth(instances, true, true.unbind(1)[2:4] if self.rectangles else (), options.box_format)
         self.broken = find_broken(found)
         if self.broken is not None:
             found = found.masked_fill(self.broken[:, None], 0)
 
-        self.polygons, self.gt_polygons = (polygons_of(boxes, settings.box_format) for boxes in (found, true))
+        self.polygons, self.gt_polygons = (polygons_of(boxes, options.box_format) for boxes in (found, true))
         self.extents, self.gt_extents = _extents(self.polygons), _extents(self.gt_polygons)
         self.signed_areas, self.signed_gt_areas = _signed_areas(self.polygons), _signed_areas(self.gt_polygons)
         if self.rectangles:  # exact, so that a 32 x 32 box is on the edge of its area range at any angle
@@ -43,18 +51,22 @@ class RotatedBoxes(Geometry):
         if self.broken is not None:
             self.detection_areas.masked_fill_(self.broken, math.nan)
 
-    def overlap(self, detection: Tensor, gt: Tensor, region: Tensor, least: float) -> Tensor:
+    def overlap(self, pairs: Pairs) -> Tensor:
+        detection, gt = pairs.detection, pairs.gt
         if self.protocol.rotated_overlap == "probiou":
             return _probiou(_at(self.polygons, detection), _at(self.gt_polygons, gt))
         extents = rows_at(self.extents, detection), rows_at(self.gt_extents, gt)
         areas = rows_at(self.detection_areas, detection), rows_at(self.gt_areas, gt)
         shared = torch.zeros_like(areas[0])
-        for near in indices_of(could_reach(extents, areas, region, least, self.protocol)).split(chunk_size(gt) // 32):
+        for near in indices_of(could_reach(pairs, extents, areas, self.protocol)).split(chunk_size(gt) // 32):
             found, true = rows_at(detection, near), rows_at(gt, near)
             direction = (rows_at(self.signed_areas, found) * rows_at(self.signed_gt_areas, true)).sign_()
             area = _signed_shared_area(_at(self.polygons, found), _at(self.gt_polygons, true))
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
-        return ratio(shared.minimum(torch.minimum(*areas)), *areas, region, self.protocol)
+        return iou(shared.minimum(torch.minimum(*areas)), *areas, pairs.is_region, self.protocol)
+
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        return self.extents, torch.column_stack([self.gt_extents, self.gt_areas.sqrt()])
 
     def cores(self, detection: Tensor, least: float) -> Tensor | None:
         by_area = self.protocol.rotated_overlap == "polygon"
@@ -63,6 +75,9 @@ class RotatedBoxes(Geometry):
         # A rectangle that is half inside an extent has its centre there. Anything else need only touch the extent.
         rim = 0.5 if by_area and self.rectangles and least >= 0.5 else 0.0
         return middles(rows_at(self.extents, detection), "xyxy", rim)
+
+    def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        return self.gt_extents[gt], self.gt_extents.new_full((1,), math.inf)
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.strips import MAX_SIDE, Strips, from_runs
-from lightning_map.inputs.columns import on_host
+from lightning_map.geometry.strips import MAX_SIDE, from_runs
+from lightning_map.inputs.columns import Ragged, on_host
 from lightning_map.ops import expand_ranges, indices_of, offsets, owners, rows_at, run_sums
 
 _LONGEST_NUMBER = 7  # characters: 35 bits, enough for any mask within the size limit
@@ -33,7 +33,7 @@ def size_of(mask: object, index: int) -> tuple[int, int]:
     return size[0], size[1]
 
 
-def read_run_lengths(masks: Sequence[Mapping[str, Any]], sizes: Sequence[tuple[int, int]]) -> Strips:
+def read_run_lengths(masks: Sequence[Mapping[str, Any]], sizes: Sequence[tuple[int, int]]) -> Ragged:
     """Convert masks whose `counts` are compressed strings or plain lists, on the host. `sizes` are from `size_of`."""
     texts = [mask["counts"] for mask in masks]
     plain = {index: counts for index, counts in enumerate(texts) if not isinstance(counts, (str, bytes))}

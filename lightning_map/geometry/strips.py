@@ -7,13 +7,19 @@ Runs down the image, as COCO's are, make its run lengths convertible without dec
 dense masks quick to read, and bound noise at four times its bit-packed size.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_map.inputs.columns import Ragged
 from lightning_map.ops import (
+    constant,
+    repeat_each,
+    run_lengths,
     chunk_size,
     expand_ranges,
     indices_of,
@@ -29,34 +35,42 @@ from lightning_map.ops import (
 
 MAX_SIDE = 1 << 16
 _BYTES_TO_BITS = 0x0102040810204080  # multiplying by this gathers the low bit of each byte in the top byte
+_PIXELS_PER_ELEMENT = 128  # of a chunk: only occupied rows are worked on, and eight pixels at a time
 _SET_BITS = [byte.bit_count() for byte in range(256)]
 
 
-@dataclass(frozen=True)
-class Strips:
-    """`n` masks: their changes back to back, and how many `[n]` each has."""
+def from_dense(stacks: list[Tensor]) -> Iterator[Ragged]:
+    """Encode stacks `[n, H, W]` of one size, type and device, many at a time. Pixels above 0.5 are set."""
+    together: list[Tensor] = []
+    for stack in stacks:
+        if together and sum(map(Tensor.numel, together)) + stack.numel() > _PIXELS_PER_ELEMENT * chunk_size(stack):
+            yield _from_dense(together)
+            together = []
+        together.append(stack)
+    yield _from_dense(together)
 
-    changes: Tensor
-    counts: Tensor
 
-
-def from_dense(masks: Tensor) -> Strips:
-    """Encode `[n, H, W]` masks. Pixels above 0.5 are set."""
-    count, height, width = masks.shape
-    if not masks.numel():
-        return Strips(masks.new_empty(0, dtype=torch.int32), masks.new_zeros(count, dtype=torch.int64))
-    rows = (masks.view(torch.uint8) if masks.dtype == torch.bool else masks).reshape(-1, width)
+def _from_dense(stacks: list[Tensor]) -> Ragged:
+    first, count = stacks[0], sum(map(len, stacks))
+    height, width = first.shape[1:]
+    if not count * height * width:
+        return Ragged(first.new_empty(0, dtype=torch.int32), first.new_zeros(count, dtype=torch.int64))
+    rows = [(stack.view(torch.uint8) if stack.dtype == torch.bool else stack).reshape(-1, width) for stack in stacks]
     # Most rows are empty, and finding those is the only pass over all the pixels.
-    occupied = pad(~(rows.amax(1).float() <= 0.5).view(count, height), (0, 1)).view(-1)
+    brightest = torch.cat([part.amax(1) for part in rows]).float()
+    occupied = pad(~(brightest <= 0.5).view(count, height), (0, 1)).view(-1)
     line = indices_of(occupied | occupied.roll(1)).int()
     mask = line // (height + 1)
     row = line.sub(mask, alpha=height + 1)
-    pixels = rows_at(rows, (line - mask).clamp_(max=count * height - 1))
+    pixels = _rows_of_all(rows, row.clamp(max=height - 1).add_(mask, alpha=height))
     pixels = pixels if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
     if width % 8:
         pixels = pad(pixels, (0, -width % 8))
     strips = pixels.shape[1] // 8
-    words = pixels.view(-1).view(torch.int64).view(-1, strips).index_fill_(0, indices_of(row == height), 0).view(-1)
+    words = pixels.view(-1).view(torch.int64)
+    if line.numel():  # the last line of every mask is empty, be it the extra row or not
+        ends = torch.searchsorted(mask, torch.arange(count, dtype=torch.int32, device=mask.device), right=True)
+        words.view(-1, strips).index_fill_(0, ends.sub_(1), 0)
 
     # Every block of rows ends with an empty one, so the row before is always the one above.
     changed = torch.empty_like(words, dtype=torch.bool)
@@ -68,10 +82,23 @@ def from_dense(masks: Tensor) -> Strips:
     strip, mask = cell.sub_(line, alpha=strips), rows_at(mask, line)
     changes = bits.bitwise_and_(255).add_(rows_at(row, line), alpha=256).add_(strip, alpha=256 * (height + 1))
     order = order_by(strip.add_(mask, alpha=strips), count * strips)
-    return Strips(rows_at(_compact(changes, strips * (height + 1)), order), mask.bincount(minlength=count))
+    return Ragged(rows_at(_compact(changes, strips * (height + 1)), order), run_lengths(mask, count).long())
 
 
-def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Strips:
+def _rows_of_all(parts: list[Tensor], index: Tensor) -> Tensor:
+    """The rows at the ascending `index` of the joined `parts` `[n, W]`, which are too large to join."""
+    if len(parts) == 1:
+        return rows_at(parts[0], index)
+    starts = [0, *accumulate(map(len, parts))]
+    cuts = torch.searchsorted(index, constant(starts, index.dtype, index.device)).tolist()
+    index = index - repeat_each(*constant([starts[:-1], np.diff(cuts).tolist()], index.dtype, index.device), cuts[-1])
+    rows = parts[0].new_empty(index.shape[0], parts[0].shape[1])
+    for part, (start, end) in zip(parts, pairwise(cuts), strict=True):
+        torch.index_select(part, 0, index[start:end], out=rows[start:end])
+    return rows
+
+
+def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Ragged:
     """Encode the runs `start:end` of set pixels, counted down the columns, of masks of `sizes` `[n, 2]`."""
     height = rows_at(sizes[:, 0], mask)
     first = start // height
@@ -88,7 +115,7 @@ def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Strips
     last = indices_of(keys.diff(append=keys.new_tensor([-1])))
     keys = rows_at(keys, last).long()
     changes = (keys % span).mul_(256).add_(rows_at(pixels, last))
-    return Strips(_compact(changes, span), (keys // span).bincount(minlength=sizes.shape[0]))
+    return Ragged(_compact(changes, span), (keys // span).bincount(minlength=sizes.shape[0]))
 
 
 def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
@@ -101,15 +128,15 @@ def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
     return ((packed[..., None] >> torch.arange(8, device=changes.device)) & 1).flatten(1)[:, :width].bool()
 
 
-def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
+def measure(masks: Ragged, heights: Tensor) -> tuple[Tensor, Tensor]:
     """The areas `[n]` and the extents `[n, 4]` of masks, in float64. Extents are rounded out to whole strips."""
     bounds = offsets(masks.counts)
-    set_bits = bounds.new_tensor(_SET_BITS, dtype=torch.int32)
+    set_bits = constant(_SET_BITS, torch.int32, bounds.device)
     areas, extents = [], []
     for rows, total in split_runs(masks.counts, chunk_size(heights)):
         counts = masks.counts[rows]
         first = int(bounds[:-1][rows][0]) if total else 0
-        changes = masks.changes[first : first + total]
+        changes = masks.values[first : first + total]
         position, local = changes >> 8, offsets(counts)
         areas.append(run_sums(rows_at(set_bits, changes & 255) * (position.roll(-1) - position), local))
 
@@ -122,14 +149,14 @@ def measure(masks: Strips, heights: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(areas).double(), torch.cat(extents)
 
 
-def shared_pixels(first: Strips, second: Strips, first_index: Tensor, second_index: Tensor) -> Tensor:
+def shared_pixels(first: Ragged, second: Ragged, first_index: Tensor, second_index: Tensor) -> Tensor:
     """The number of pixels `[P]` set in both masks of each pair, by merging their changes."""
     sides = [
-        (masks.changes, rows_at(offsets(masks.counts), index), rows_at(masks.counts, index))
+        (masks.values, rows_at(offsets(masks.counts), index), rows_at(masks.counts, index))
         for masks, index in ((first, first_index), (second, second_index))
     ]
     both = sides[0][2] + sides[1][2]
-    set_bits = both.new_tensor(_SET_BITS, dtype=torch.int32)
+    set_bits = constant(_SET_BITS, torch.int32, both.device)
     shared = []
     for rows, total in split_runs(both, chunk_size(both) // 2):
         pairs, changes = [], []

@@ -1,102 +1,111 @@
-"""A batch of per-image mappings as flat columns: the metric's state. No value is read, so no device is waited for."""
+"""One call of `update` as flat columns. No value is read, so no device is waited for."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.geometry import geometry_of
-from lightning_map.inputs.columns import EMPTY, join, on_host
-from lightning_map.inputs.fields import Images, Side
-from lightning_map.settings import Settings
+from lightning_map.inputs.columns import Column, column_on, join_column
+from lightning_map.inputs.fields import Field, Layout
+from lightning_map.inputs.image_ids import BatchIds, join_ids, read_ids
+from lightning_map.inputs.sides import Images, PerImage, Side, WholeBatch, filled
+from lightning_map.ops import CPU, moved
 
-Batch = dict[str, Tensor]
-
-#: Columns made from shapes, which stay in host memory wherever the metric moves.
-HOST_COLUMNS = ("counts", "listed_counts", "mask_sizes")
-
-
-def read_batch(preds: Images, target: Images, settings: Settings) -> Batch:
-    """Check a batch and copy it into columns, each of which joins with other batches' along its first axis.
-
-    `counts` has each image's number of detections, then of truths. Columns named `pred_*` have a row for each
-    detection, `target_*` for each truth; `image_id` has one for each image, unless some image has no integer id.
-    """
-    for name, images in (("preds", preds), ("target", target)):
-        if type(images) is not list and (not isinstance(images, Sequence) or isinstance(images, str)):
-            raise ValueError(f"`{name}` must be a sequence with one mapping per image, got {type(images).__name__}")
-    if len(preds) != len(target):
-        raise ValueError(f"`preds` and `target` must have the same length, got {len(preds)} and {len(target)} images")
-
-    detections, ground_truth = Side("preds", preds), Side("target", target)
-    batch = {
-        "counts": _interleaved(detections.counts, ground_truth.counts),
-        "pred_labels": detections.labels,
-        "pred_scores": detections.column("scores"),
-        "target_labels": ground_truth.labels,
-        "target_iscrowd": ground_truth.column("iscrowd", optional=True),
-        "target_difficult": ground_truth.column("difficult", optional=True),
-        "target_area": ground_truth.column("area", optional=True),
-        "image_id": _image_ids(target),
-    }
-    if settings.federated:
-        batch |= _listed_classes(ground_truth)
-    for iou_type in settings.rules:
-        batch |= geometry_of(iou_type, settings).read(detections, ground_truth, settings)
-    return batch
+#: Marks the real rows of a whole batch.
+VALID = Field("valid", default=1)
 
 
-def state_layout(settings: Settings) -> dict[str, torch.Size]:
-    """The columns that `read_batch` gives, and the shape of a row in each."""
-    return {name: column.shape[1:] for name, column in read_batch([], [], settings).items()}
+class Rows(NamedTuple):
+    """The objects of one side, image after image."""
+
+    #: How many each image has.
+    counts: list[int]
+    #: `labels`, and each field that was given.
+    columns: dict[str, Column]
 
 
-def as_state(batch: Batch) -> dict[str, list[Tensor]]:
-    return {name: [column] for name, column in batch.items()}
+class Batch(NamedTuple):
+    preds: Rows
+    target: Rows
+    #: The fields that have a row for each image.
+    images: dict[str, Column]
+    image_ids: BatchIds
+
+    @property
+    def image_count(self) -> int:
+        return len(self.preds.counts)
+
+    def to(self, device: torch.device) -> "Batch":
+        def on_device(columns: dict[str, Column]) -> dict[str, Column]:
+            return {key: column_on(column, device) for key, column in columns.items()}
+
+        preds, target = (Rows(rows.counts, on_device(rows.columns)) for rows in (self.preds, self.target))
+        ids = moved(self.image_ids, device) if isinstance(self.image_ids, Tensor) else self.image_ids
+        return Batch(preds, target, on_device(self.images), ids)
 
 
-def _interleaved(first: list[int], second: list[int]) -> Tensor:
-    values = first + second
-    values[::2], values[1::2] = first, second
-    return torch.frombuffer(array("q", values), dtype=torch.int64) if values else EMPTY
+def read_batch(preds: Images, target: Images, layout: Layout) -> Batch:
+    """Check a batch, and copy the fields of the `layout`."""
+    found, true = _side("preds", preds, frozenset()), _side("target", target, layout.image_keys)
+    if len(found.counts) != len(true.counts):
+        lengths = f"{len(found.counts)} and {len(true.counts)}"
+        raise ValueError(f"`preds` and `target` must have the same length, got {lengths} images")
+    return Batch(
+        _rows(layout.preds, found, true),
+        _rows(layout.target, true, found),
+        _columns(layout.image, true, found),
+        read_ids(true),
+    )
 
 
-def _image_ids(target: Images) -> Tensor:
-    ids = [image["image_id"] for image in target if "image_id" in image]
-    if not ids:
-        return EMPTY
-    if all(map(_is_integer, ids)):
-        return on_host(ids)
-    tensors = list(map(_id_tensor, ids))
-    return join(tensors).long() if all(map(Tensor.numel, tensors)) else EMPTY
+def join_batches(batches: Sequence[Batch], layout: Layout) -> Batch:
+    if len(batches) <= 1:
+        return batches[0] if batches else read_batch([], [], layout)
+    preds, target, images, ids = zip(*batches, strict=True)
+    return Batch(
+        _join_rows(preds, layout.preds),
+        _join_rows(target, layout.target),
+        {key: join_column([columns[key] for columns in images]) for key in layout.image},
+        join_ids(ids),
+    )
 
 
-def _id_tensor(value: object) -> Tensor:
-    """`[1]` for one integer, bare or in a tensor, an array or a list; `EMPTY` for anything else."""
-    if isinstance(value, Tensor):
-        if value.numel() != 1 or value.is_floating_point():
-            return EMPTY
-        return value if value.ndim == 1 else value.reshape(1)  # a reshape for each image would slow `update`
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, (list, tuple)) and len(value) == 1:
-        return _id_tensor(value[0])
-    return on_host([value]) if _is_integer(value) else EMPTY
+def _side(name: str, images: Images, image_keys: frozenset[str]) -> Side:
+    if type(images) is list:
+        return PerImage(name, images, image_keys)
+    if isinstance(images, Mapping):
+        return WholeBatch(name, images)
+    if isinstance(images, Sequence) and not isinstance(images, str):
+        return PerImage(name, images, image_keys)
+    raise ValueError(
+        f"`{name}` must be a sequence with one mapping for each image, or one mapping for the whole batch, "
+        f"got {type(images).__name__}"
+    )
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, np.integer)) and -(1 << 63) <= int(value) < 1 << 63
+def _rows(fields: dict[str, Field], side: Side, other: Side) -> Rows:
+    columns = _columns(fields, side, other)
+    columns["labels"] = side.labels
+    if isinstance(side, WholeBatch) and side.has(VALID.key):
+        columns[VALID.key] = side.column(VALID.key, ())
+    return Rows(side.counts, columns)
 
 
-def _listed_classes(ground_truth: Side) -> Batch:
-    """LVIS's two lists. `listed_counts` `[images, 3]` has their lengths, and whether the image gives negatives."""
-    negative, negative_counts = ground_truth.integers("neg_category_ids", optional=True)
-    partial, partial_counts = ground_truth.integers("not_exhaustive_category_ids", optional=True)
-    given = ["neg_category_ids" in image for image in ground_truth.images]
-    return {
-        "listed_counts": on_host((negative_counts, partial_counts, given)).T,
-        "neg_category_ids": negative,
-        "not_exhaustive_category_ids": partial,
-    }
+def _columns(fields: dict[str, Field], side: Side, other: Side) -> dict[str, Column]:
+    return {key: column for key, field in fields.items() if (column := field.read(side, other)) is not None}
+
+
+def _join_rows(parts: Sequence[Rows], fields: dict[str, Field]) -> Rows:
+    columns = {"labels": join_column([part.columns["labels"] for part in parts])}
+    for field in (*fields.values(), VALID):
+        given = [part.columns.get(field.key) for part in parts]
+        if any(column is not None for column in given):
+            columns[field.key] = join_column(
+                [
+                    filled((sum(part.counts), *field.shape), field.default or 0, CPU) if column is None else column
+                    for part, column in zip(parts, given, strict=True)
+                ]
+            )
+    return Rows(list(chain.from_iterable(part.counts for part in parts)), columns)

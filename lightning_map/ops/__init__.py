@@ -1,5 +1,7 @@
 """Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device."""
 
+from lightning_map.ops.devices import CPU, constant, moved, working_device
+from lightning_map.ops.labels import distinct_labels, is_among, number_labels, pair_keys
 from lightning_map.ops.kernels import (
     allocate,
     chunk_size,
@@ -21,6 +23,8 @@ from lightning_map.ops.runs import (
     owners,
     ranges,
     run_bounds,
+    segment_sums,
+    run_lengths,
     run_positions,
     run_starts,
     run_sums,
@@ -29,7 +33,7 @@ from lightning_map.ops.runs import (
 from lightning_map.ops.sorting import narrowest, order_by, order_by_descending, ordered_bits, sort_keys
 from lightning_map.ops.table import Table
 
-__all__ = [
+__all__ = ["segment_sums","run_lengths","CPU","constant","moved","working_device","distinct_labels","is_among","number_labels","pair_keys",
     "Table",
     "allocate",
     "chunk_size",

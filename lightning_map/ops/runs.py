@@ -62,9 +62,22 @@ def find_runs(sorted_keys: Tensor, bounds: Tensor, wanted: Tensor) -> tuple[Tens
     return rows_at(bounds, run), rows_at(pad(bounds.diff(), (0, 1)), run).mul_(is_there)
 
 
+def run_lengths(keys: Tensor, bound: int) -> Tensor:
+    """`[bound]` int32: how often each key from `[0, bound)` is among the ascending `keys`."""
+    every_key = torch.arange(bound + 1, dtype=keys.dtype, device=keys.device)
+    return torch.searchsorted(keys, every_key, out_int32=True).diff()
+
+
 def run_sums(values: Tensor, bounds: Tensor) -> Tensor:
     """Sums of integer `values` `[..., n]` between consecutive `bounds`."""
     return offsets(values).index_select(-1, bounds).diff()
+
+
+def segment_sums(values: Tensor, bounds: Tensor) -> Tensor:
+    """The same for `[n]` floats, each run summed by itself, so that its sum does not depend on the others."""
+    if not values.numel():
+        return values.new_zeros(bounds.shape[0] - 1)
+    return torch.segment_reduce(values, "sum", offsets=bounds, unsafe=True)
 
 
 def count_before(mask: Tensor, index: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from lightning_map.analysis.errors import error_costs, error_counts
 from lightning_map.engine.pipeline import Examination
 from lightning_map.ops import indices_of, rows_at
-from lightning_map.ops.labels import distinct_labels
+from lightning_map.ops import distinct_labels
 from lightning_map.results import plots
 from lightning_map.results.report_table import ap_name
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
-from lightning_map.ops.labels import distinct_labels
+from lightning_map.ops import distinct_labels
 from lightning_map.protocols import Protocol
 from lightning_map.settings import FREQUENCIES, Settings
 

@@ -1,0 +1,60 @@
+"""Find every rank's mistakes, for a diagnosis."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_map.analysis.confusion import Confusions, confuse, confusion_rules
+from lightning_map.analysis.errors import GroundTruthVerdicts, Verdicts, background_overlap, judge
+from lightning_map.choices import CONFUSION_IOU
+from lightning_map.distributed.shards import Job, on_all_ranks
+from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.pairs import Edges
+from lightning_map.geometry import Geometry
+from lightning_map.settings import Scoring
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    detections: Verdicts
+    ground_truth: GroundTruthVerdicts
+    confusions: Confusions
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The mistakes of all ranks, for one IoU type."""
+
+    scoring: Scoring
+    iou_type: str
+    confidence: float
+    iou: float
+    image_ids: np.ndarray
+    mistakes: Mistakes
+    findings: Counter[str]
+
+
+def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None) -> Examination:
+    """Find the error types at the protocol's main threshold, and the confusions at `confidence` and `iou`."""
+    scoring = job.settings.scoring
+    iou_type = scoring.choose_iou_type(iou_type)
+    protocol = scoring.protocols[iou_type]
+    if iou is None:
+        iou = protocol.main_threshold if protocol.by_distance else CONFUSION_IOU
+    if not 0 <= iou <= (math.inf if protocol.by_distance else 1):
+        raise ValueError(f"`iou` must lie in [0, 1], or be a distance where shapes match by distance, got {iou!r}")
+    if math.isnan(confidence):
+        raise ValueError("`confidence` must be a number, got nan")
+
+    def inspect(geometries: dict[str, Geometry]) -> Mistakes:
+        by_class = Assignment(geometries[iou_type], protocol.at_threshold(protocol.main_threshold))
+        pooled = Assignment(geometries[iou_type], confusion_rules(protocol, iou), pooled=True)
+        least = min(background_overlap(by_class.protocol), *pooled.protocol.least_overlaps, *by_class.protocol.least_overlaps)
+        pairs = Edges.cat(list(pooled.edges(least)))
+        confusions = confuse(pooled, pairs, by_class.detection_ignored.bool(), confidence)
+        return Mistakes(*judge(by_class, pooled, pairs), confusions)
+
+    merged = on_all_ranks(job, inspect, [iou_type], f"examine {iou_type} {confidence} {iou}")
+    return Examination(scoring, iou_type, confidence, iou, merged.image_ids, merged.tables, merged.findings)

@@ -1,0 +1,139 @@
+"""Do some work on each rank's own images, its *shard*, and give every rank the rows of all, with each image once."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, is_dataclass, replace
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_map.distributed import fingerprints
+from lightning_map.distributed.exchange import Exchange
+from lightning_map.distributed.repeats import order_images
+from lightning_map.distributed.seen import SeenImages, Spans
+from lightning_map.geometry import Geometry
+from lightning_map.inputs.image_ids import as_array
+from lightning_map.inputs.instances import ImageRows, Instances
+from lightning_map.inputs.state import Share, State, check_complete
+from lightning_map.ops import moved, offsets, owners, ranges, rows_at, run_lengths
+from lightning_map.settings import Settings
+
+#: Dicts and dataclasses, with `ImageRows` for leaves.
+_Tables = TypeVar("_Tables")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to evaluate, where, and with whom."""
+
+    state: State
+    settings: Settings
+    device: torch.device
+    exchange: Exchange | None = None
+    #: What this rank's sampler says, if that is known.
+    padding: Spans | None = None
+
+
+@dataclass(frozen=True)
+class Merged(Generic[_Tables]):
+    tables: _Tables
+    #: `[images]`: the id of each image, or its position where ids do not identify the images.
+    image_ids: np.ndarray
+    findings: Counter[str]
+
+
+def on_all_ranks(
+    job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str], purpose: str
+) -> Merged[_Tables]:
+    """`work` gets this rank's geometry of each of the `iou_types`. All ranks must have the same `purpose`."""
+    settings, shard = job.settings, _Shard(job, work, iou_types)
+    with torch.no_grad(), torch.autocast(job.device.type, enabled=False):
+        if job.exchange is None:
+            messages = [shard.evaluate()]
+            ids = shard.ids
+            if len(ids) in (0, shard.image_count) and ids.dtype != object and (np.diff(ids) > 0).all():
+                check_complete(job.state.shares)
+                return Merged(shard.tables, ids if len(ids) else np.arange(shard.image_count), shard.findings)
+            tensors = shard.tensors(with_fingerprints=len(set(ids.tolist())) < len(ids))
+        else:
+            rules = settings.scoring.protocols, settings.shape_options.keypoint_sigmas, settings.average
+            signature = zlib.crc32(repr((purpose, rules, settings.extended_summary)).encode())
+            messages, tensors = job.exchange.share(lambda: (shard.evaluate(), shard.tensors()), signature, job.device)
+        return _merged(shard.tables, messages, tensors)
+
+
+class _Shard(Generic[_Tables]):
+    def __init__(self, job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str]) -> None:
+        self.job, self.work, self.iou_types = job, work, iou_types
+
+    @torch.inference_mode()  # it makes every op cheaper
+    def evaluate(self) -> dict[str, Any]:
+        """Do the work, and return what the other ranks must know beside the `tensors`."""
+        job, settings = self.job, self.job.settings
+        instances = Instances(job.state, job.device)
+        geometries = {
+            name: settings.geometries[name](instances, settings.shape_options, settings.scoring.protocols[name])
+            for name in self.iou_types
+        }
+        self.geometry, self.tables = geometries[self.iou_types[0]], self.work(geometries)
+        self.image_count, self.ids, self.findings = instances.image_count, instances.image_ids, instances.findings
+        return {
+            "images": self.image_count,
+            "ids": self.ids.tolist() if self.ids.dtype == object else len(self.ids),
+            "padding": job.padding,
+            "shares": list(job.state.shares),
+            "findings": +self.findings,
+        }
+
+    @torch.inference_mode()
+    def tensors(self, with_fingerprints: bool = True) -> list[Tensor]:
+        """Integer ids, fingerprints, and each table's columns, with `image` as the number of rows of each image."""
+        ids = moved(torch.from_numpy(np.empty(0, np.int64) if self.ids.dtype == object else self.ids), self.job.device)
+        prints = fingerprints.ground_truth_hashes, fingerprints.prediction_summaries
+        tensors = [ids, *(describe(self.geometry) if with_fingerprints else ids[:0] for describe in prints)]
+        for table in _tables_in(self.tables):
+            image, *columns = vars(table).values()
+            tensors += [run_lengths(image, self.image_count), *columns]
+        return tensors
+
+
+def _merged(own: _Tables, messages: list[dict[str, Any]], tensors: list[Tensor]) -> Merged[_Tables]:
+    """From every rank's message and their joined tensors. `own` shows which tables those make."""
+    check_complete(Share(*share) for message in messages for share in message["shares"])
+    findings = sum((Counter(message["findings"]) for message in messages), Counter[str]())
+    ids, hashes, summaries = (values.cpu().numpy() for values in tensors[:3])
+    given = [message["ids"] for message in messages]
+    if not all(isinstance(own_ids, int) for own_ids in given):
+        integers = iter(ids.tolist())
+        ids = as_array([x for part in given for x in (islice(integers, part) if isinstance(part, int) else part)])
+    counts, padding = ([message[key] for message in messages] for key in ("images", "padding"))
+    order = order_images(SeenImages(counts, padding, ids, hashes, summaries), findings)
+    kept, columns = moved(torch.from_numpy(order.kept), tensors[0].device), iter(tensors[3:])
+
+    def reordered(table: ImageRows) -> ImageRows:
+        lengths, *others = islice(columns, len(vars(table)))
+        kept_lengths = rows_at(lengths, kept)
+        rows = ranges(rows_at(offsets(lengths), kept), kept_lengths.long())
+        return type(table)(owners(kept_lengths, rows.shape[0]), *(rows_at(column, rows) for column in others))
+
+    return Merged(_rebuilt(own, reordered), order.ids, findings)
+
+
+def _tables_in(tree: Any) -> Iterator[ImageRows]:
+    if isinstance(tree, ImageRows):
+        yield tree
+    else:
+        for child in (vars(tree) if is_dataclass(tree) else tree).values():
+            yield from _tables_in(child)
+
+
+def _rebuilt(tree: Any, new_table: Callable[[ImageRows], ImageRows]) -> Any:
+    if isinstance(tree, ImageRows):
+        return new_table(tree)
+    if isinstance(tree, dict):
+        return {name: _rebuilt(child, new_table) for name, child in tree.items()}
+    return replace(tree, **_rebuilt(vars(tree), new_table))

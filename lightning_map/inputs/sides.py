@@ -1,0 +1,220 @@
+"""The predictions or the targets of one batch, in either layout, checked from shapes and types alone."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter, contains, itemgetter
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_map.inputs.columns import join
+
+#: One mapping for each image, or one for the whole batch.
+Images = Sequence[Any] | Mapping[str, Any]
+
+_HINTS = {
+    "class_labels": "; `adapters.from_detr` converts Hugging Face targets",
+    "cls": "; `adapters.from_yolo` converts YOLO batches",
+}
+# Where `torch.cat` brings mixed types to one of these, `join` would do no better.
+_WIDEST_TYPES = (torch.int64, torch.float64)
+_dtype_of = attrgetter("dtype")
+
+
+class Side(ABC):
+    """`name` is `"preds"` or `"target"`. `labels` `[n]` are those of all objects, and `counts` how many each image has."""
+
+    name: str
+    labels: Tensor
+    counts: list[int]
+
+    @abstractmethod
+    def has(self, key: str) -> bool:
+        """Whether any image has the field."""
+
+    @abstractmethod
+    def column(self, key: str, shape: tuple[int, ...], default: float | None = None) -> Tensor:
+        """A copy `[n, *shape]` of one field of every object. With a `default`, some images may lack it."""
+
+    @abstractmethod
+    def each_image(self, key: str) -> Sequence[Any]:
+        """Each image's value as it was given, or `None` where it has none."""
+
+    @abstractmethod
+    def as_given(self, key: str) -> Sequence[Any]:
+        """The objects that hold the field, be it one for each image or one for all."""
+
+    @abstractmethod
+    def refuse(self, index: int, key: str, problem: str) -> NoReturn: ...
+
+    def tensor(self, index: int, key: str, value: Any) -> Tensor:
+        """A `value` that was given as a tensor, an array or a list, as a plain tensor."""
+        try:
+            tensor = value.as_subclass(Tensor) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        except (TypeError, ValueError):
+            self.refuse(index, key, f"must be a tensor of numbers, got {type(value).__name__}")
+        if tensor.is_complex():
+            self.refuse(index, key, f"must be real numbers, got {tensor.dtype}")
+        return tensor
+
+    def integers(self, key: str, values: Sequence[Any]) -> tuple[Tensor, list[int]]:
+        """Each image's list of integers in `values`, joined, and the length of each."""
+        tensors = [self.tensor(index, key, value) for index, value in enumerate(values)]
+        for index, tensor in enumerate(tensors):
+            if tensor.numel() and tensor.is_floating_point():
+                self.refuse(index, key, f"must be integers, got {tensor.dtype}")
+            if tensor.numel() and tensor.ndim != 1:
+                self.refuse(index, key, f"must have shape (N,), got {tuple(tensor.shape)}")
+        return join([tensor.reshape(-1).long() for tensor in tensors], torch.int64), list(map(Tensor.numel, tensors))
+
+    def check_length(self, index: int, key: str, length: int) -> None:
+        if length != self.counts[index]:
+            self.refuse(index, key, f"has length {length}, but 'labels' has length {self.counts[index]}")
+
+    def refuse_missing(self, index: int, key: str, given: Mapping[str, Any]) -> NoReturn:
+        hint = next((hint for other, hint in _HINTS.items() if other in given), "")
+        self.refuse(index, key, f"is missing; the keys are {list(given)}{hint}")
+
+    @abstractmethod
+    def required(self, index: int, key: str) -> Any:
+        """One image's value of a field that it must have."""
+
+
+class PerImage(Side):
+    """One mapping for each image. A target with nothing but `image_keys`, its id among them, has no objects."""
+
+    def __init__(self, name: str, images: Sequence[Any], image_keys: frozenset[str]) -> None:
+        self.name = name
+        self.images = images
+        self.image_keys = image_keys
+        labels, counts = self._join_plain("labels")
+        if labels is None or labels.dtype is not torch.int64 or labels.ndim != 1:
+            labels, counts = self.integers("labels", [self.required(index, "labels") for index in range(len(images))])
+        self.labels, self.counts = labels, counts
+
+    def has(self, key: str) -> bool:
+        return any(map(contains, self.images, repeat(key)))
+
+    def column(self, key: str, shape: tuple[int, ...], default: float | None = None) -> Tensor:
+        joined, sizes = self._join_plain(key)
+        if joined is not None and joined.shape[1:] == shape:
+            size = math.prod(shape)
+            if sizes == ([count * size for count in self.counts] if shape else self.counts):
+                return joined
+        parts = [self._checked(index, key, shape, default) for index in range(len(self.images))]
+        return join(parts).reshape(-1, *shape)
+
+    def each_image(self, key: str) -> Sequence[Any]:
+        return [image.get(key) for image in self.images]
+
+    as_given = each_image
+
+    def required(self, index: int, key: str) -> Any:
+        image = self.images[index]
+        if not isinstance(image, Mapping):
+            raise ValueError(
+                f"Image {index} of the batch: {self.name}[{index}] must be a mapping such as "
+                f"{{'boxes': ..., 'labels': ...}}, got {type(image).__name__}"
+            )
+        if key in image:
+            return image[key]
+        if "image_id" in image and self.image_keys.issuperset(image):
+            return []
+        self.refuse_missing(index, key, image)
+
+    def refuse(self, index: int, key: str, problem: str) -> NoReturn:
+        raise ValueError(f"Image {index} of the batch: {self.name}[{index}][{key!r}] {problem}")
+
+    def _join_plain(self, key: str) -> tuple[Tensor | None, list[int]]:
+        """The usual case, without a Python step for each image: the joined tensors, and each one's size."""
+        try:
+            values = list(map(itemgetter(key), self.images))
+            joined = torch.cat(values)
+            is_exact = joined.dtype in _WIDEST_TYPES or set(map(_dtype_of, values)) == {joined.dtype}
+            if is_exact and not _is_wrapped(joined) and not joined.is_complex():
+                return joined, list(map(Tensor.numel, values))
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            pass  # the careful way will name the cause
+        return None, []
+
+    def _checked(self, index: int, key: str, shape: tuple[int, ...], default: float | None) -> Tensor:
+        if default is not None and self.images[index].get(key) is None:
+            return filled((self.counts[index], *shape), default, self.labels.device)
+        value = self.tensor(index, key, self.required(index, key))
+        if not value.numel():
+            value = value.reshape(0, *shape)
+        if value.ndim == 0 or value.shape[1:] != shape:
+            self.refuse(index, key, f"must have shape {_spelled('N', *shape)}, got {tuple(value.shape)}")
+        self.check_length(index, key, value.shape[0])
+        return value
+
+
+class WholeBatch(Side):
+    """One mapping, whose fields are `[B, N, ...]` for `B` images of `N` rows each."""
+
+    def __init__(self, name: str, batch: Mapping[str, Any]) -> None:
+        self.name = name
+        self.batch = batch
+        labels = self._tensor("labels")
+        if labels.ndim != 2:
+            self.refuse(0, "labels", f"must have shape (B, N), got {tuple(labels.shape)}. Put a single image in a list")
+        if labels.is_floating_point() and labels.numel():
+            self.refuse(0, "labels", f"must be integers, got {labels.dtype}")
+        self.shape = labels.shape
+        self.counts = [self.shape[1]] * self.shape[0]
+        self.labels = labels.flatten().to(torch.int64, copy=True)
+
+    def has(self, key: str) -> bool:
+        return self.batch.get(key) is not None
+
+    def column(self, key: str, shape: tuple[int, ...], default: float | None = None) -> Tensor:
+        value = self._tensor(key)
+        if value.shape != self.shape + shape:
+            wanted = f"{_spelled('B', 'N', *shape)}, where 'labels' has (B, N) = {tuple(self.shape)}"
+            self.refuse(0, key, f"must have shape {wanted}, got {tuple(value.shape)}")
+        return value.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+
+    def each_image(self, key: str) -> Sequence[Any]:
+        values = self.batch.get(key)
+        if values is None:
+            return [None] * len(self.counts)
+        if isinstance(values, str) or not getattr(values, "ndim", hasattr(values, "__len__")):
+            self.refuse(0, key, f"must have an entry for each image, got {values!r}")
+        if len(values) != len(self.counts):
+            self.refuse(0, key, f"has length {len(values)}, but the batch has {len(self.counts)} images")
+        return values  # type: ignore[no-any-return]
+
+    def as_given(self, key: str) -> Sequence[Any]:
+        return [self.batch.get(key)]
+
+    def required(self, index: int, key: str) -> Any:
+        if key not in self.batch:
+            self.refuse_missing(index, key, self.batch)
+        return self.each_image(key)[index]
+
+    def refuse(self, index: int, key: str, problem: str) -> NoReturn:
+        raise ValueError(f"{self.name}[{key!r}], given for the whole batch, {problem}")
+
+    def _tensor(self, key: str) -> Tensor:
+        if key not in self.batch:
+            self.refuse_missing(0, key, self.batch)
+        value = self.batch[key]
+        return value if type(value) is Tensor and not value.is_complex() else self.tensor(0, key, value)
+
+
+def filled(shape: tuple[int, ...], default: float, device: torch.device) -> Tensor:
+    """Rows that stand in for an optional field, in a type that widens no other rows more than it must."""
+    return torch.full(shape, default, dtype=torch.bool if default in (0, 1) else torch.float32, device=device)
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that intercepts torch's functions, as torchvision's do."""
+    return type(tensor) is not Tensor and torch.overrides.has_torch_function_unary(tensor)
+
+
+def _spelled(*sizes: object) -> str:
+    return f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"

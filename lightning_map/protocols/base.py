@@ -1,0 +1,125 @@
+"""What a protocol is: a frozen record of rules, which the engine reads."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args, get_origin
+
+import numpy as np
+from torch import Tensor
+
+from lightning_map.inputs.fields import Field
+from lightning_map.inputs.instances import Instances
+from lightning_map.protocols.interpolation import INTERPOLATIONS, Interpolation
+
+if TYPE_CHECKING:
+    from lightning_map.geometry import Geometry
+
+
+class AreaRange(NamedTuple):
+    """Object sizes in square pixels; both ends are included."""
+
+    name: str
+    low: float
+    high: float
+
+
+SIZES = (AreaRange("small", 0, 32**2), AreaRange("medium", 32**2, 96**2), AreaRange("large", 96**2, 1e10))
+ANY_SIZE = AreaRange("all", -math.inf, math.inf)
+
+
+class Exclusion:
+    """A rule that leaves some objects out of an evaluation. Each method gives a mask of them, or `None`."""
+
+    #: What it needs from each batch, beside the geometry's fields.
+    fields: tuple[Field, ...] = ()
+
+    def dropped_ground_truth(self, instances: Instances, geometry: "Geometry") -> Tensor | None:
+        """`[G]`: ground truth that is neither matched nor a false negative."""
+        return None
+
+    def dropped_detections(self, instances: Instances, geometry: "Geometry") -> Tensor | None:
+        """`[N]`: detections that are neither matched nor false positives."""
+        return None
+
+    def ignored_detections(self, instances: Instances, geometry: "Geometry") -> Tensor | None:
+        """`[N]`: detections that may match, but are no false positives if they do not."""
+        return None
+
+    def __repr__(self) -> str:
+        """Two exclusions that print alike are the same rule, to other ranks and to `Report.compare`."""
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Every rule of an evaluation. The defaults are COCO's."""
+
+    name: str
+    iou_thresholds: tuple[float, ...] = tuple(np.linspace(0.5, 0.95, 10).tolist())
+    #: Whether the thresholds are distances, which a match must stay within. The geometry sets this.
+    by_distance: bool = False
+    interpolation: Interpolation = INTERPOLATIONS["101-point"]
+    #: The first range is the one behind the headline values.
+    area_ranges: tuple[AreaRange, ...] = (AreaRange("all", 0, 1e10), *SIZES)
+    #: The maximum numbers of detections, ascending. AP uses the last; none means no limit.
+    max_detections: tuple[int, ...] = (1, 10, 100)
+    #: Whether those count the whole image, not each class in it.
+    limit_per_image: bool = False
+    #: `voc` counts both end pixels of a side; `yolo` works in float32, with an epsilon.
+    arithmetic: Literal["coco", "voc", "yolo"] = "coco"
+    rotated_overlap: Literal["polygon", "probiou"] = "polygon"
+    #: Whether an overlap must exceed the threshold, not only reach it.
+    strict: bool = False
+    #: Whether a detection whose best ground truth is taken may try the next best.
+    second_choice: bool = True
+    #: Which of two equally good ground truths a detection prefers.
+    tie: Literal["first", "last"] = "last"
+    #: Detections inside a `region` are ignored; a `difficult` crowd is like any difficult ground truth.
+    crowds: Literal["region", "difficult", "dropped"] = "region"
+    #: Difficult ground truth is ordinary, or it is ignored along with the first or with all detections that match it.
+    difficult: Literal["counted", "ignores_one", "ignores_all"] = "counted"
+    exclusions: tuple[Exclusion, ...] = ()
+    #: Whether results give AP for rare, common and frequent classes even if no `class_frequencies` are given.
+    by_frequency: bool = False
+    #: Whether precision, recall and F1 are read off YOLO's interpolated, smoothed confidence curves.
+    smoothed_f1: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, allowed = getattr(self, field.name), get_args(field.type)
+            if get_origin(field.type) is Literal and value not in allowed:
+                raise ValueError(f"A protocol's `{field.name}` must be one of {allowed}, got {value!r}")
+            if get_origin(field.type) is tuple:
+                object.__setattr__(self, field.name, tuple(value))
+        if not (self.iou_thresholds and self.area_ranges) or list(self.max_detections) != sorted(self.max_detections):
+            raise ValueError("A protocol needs a threshold, an area range, and `max_detections` in ascending order")
+
+    @property
+    def least_overlaps(self) -> list[float]:
+        """The smallest overlap that passes each threshold. To the engine, a distance is a negative overlap."""
+        thresholds = [-value if self.by_distance else value for value in self.iou_thresholds]
+        if self.arithmetic == "yolo":
+            thresholds = np.array(thresholds, dtype=np.float32).tolist()
+        return [min(math.nextafter(value, 2) if self.strict else value, 1 - 1e-10) for value in thresholds]
+
+    def threshold_index(self, threshold: float) -> int | None:
+        """Where it is among the thresholds, give or take float32 rounding."""
+        return next((index for index, value in enumerate(self.iou_thresholds) if abs(value - threshold) < 1e-6), None)
+
+    def iou_index(self, iou: float) -> int | None:
+        """The same for an IoU, such as that of `map_50`, which no distance is."""
+        return None if self.by_distance else self.threshold_index(iou)
+
+    @property
+    def main_threshold(self) -> float:
+        """The threshold for counts, curves and diagnoses: IoU 0.5 where it is evaluated, else the first."""
+        return self.iou_thresholds[self.iou_index(0.5) or 0]
+
+    @property
+    def measure(self) -> str:
+        """What the thresholds are of, for a reader."""
+        return "distance" if self.by_distance else "IoU"
+
+    def at_threshold(self, threshold: float) -> "Protocol":
+        """The same rules with one threshold and no size breakdown."""
+        return replace(self, iou_thresholds=(threshold,), area_ranges=self.area_ranges[:1])

@@ -1,0 +1,51 @@
+"""LVIS, which labels only some of its classes in each image."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from lightning_map.inputs.fields import LabelList, Presence
+from lightning_map.inputs.instances import Instances
+from lightning_map.ops import is_among, pair_keys, rows_at
+from lightning_map.protocols.base import Exclusion, Protocol
+
+if TYPE_CHECKING:
+    from lightning_map.geometry import Geometry
+
+
+class FederatedLabels(Exclusion):
+    """Only a class that an image was searched for, and to the end, can have false positives there."""
+
+    fields = (
+        LabelList("neg_category_ids"),
+        LabelList("not_exhaustive_category_ids"),
+        Presence("lists_negatives", subject="neg_category_ids"),
+    )
+
+    def dropped_ground_truth(self, instances: Instances, geometry: "Geometry") -> Tensor:
+        return geometry.gt_sizes <= 0
+
+    def ignored_detections(self, instances: Instances, geometry: "Geometry") -> Tensor:
+        lists_negatives = instances.image_fields["lists_negatives"].bool()
+        instances.findings["unlisted"] = instances.image_count - int(lists_negatives.sum())
+        kinds = (
+            instances.detections,
+            instances.ground_truth.filter(~self.dropped_ground_truth(instances, geometry)),
+            instances.listed("neg_category_ids"),
+            instances.listed("not_exhaustive_category_ids"),
+        )
+        bound, (found, present, negative, partial) = pair_keys(
+            [(objects.image, objects.label) for objects in kinds], instances.image_count
+        )
+        is_checked = is_among(found, [present, negative], bound) | ~rows_at(lists_negatives, instances.detections.image)
+        return ~is_checked | is_among(found, [partial], bound) | (geometry.detection_areas <= 0)
+
+
+LVIS = Protocol(
+    "lvis",
+    max_detections=(300,),
+    limit_per_image=True,
+    difficult="ignores_one",
+    exclusions=(FederatedLabels(),),
+    by_frequency=True,
+)
