@@ -18,7 +18,7 @@ from lightning_map.engine.pipeline import Evaluation, Examination, Job, evaluate
 from lightning_map.inputs.batch import as_state, read_batch, state_layout
 from lightning_map.inputs.fields import Images
 from lightning_map.inputs.instances import Instances, State, working_device
-from lightning_map.integrations.loggers import EpochLog
+from lightning_map.integrations.lightning import epoch_log
 from lightning_map.integrations.samplers import replay_samplers
 from lightning_map.integrations.torchmetrics import BatchListMetric
 from lightning_map.protocols import Protocol
@@ -189,12 +189,13 @@ class MeanAveragePrecision(BatchListMetric):
         diagnose: bool = False,
         prog_bar: bool = True,
         reset: bool = True,
+        step: int | None = None,
     ) -> Report:
-        """Log the epoch through a LightningModule, from its `on_validation_epoch_end` or the like.
+        """Log the epoch through a LightningModule, from its `on_validation_epoch_end` or the like, or a Fabric.
 
         Args:
-            module: The LightningModule.
-            prefix: What the keys start with; by default `val_`, `test_` or `train_`.
+            module: The LightningModule or the Fabric.
+            prefix: What the keys start with; by default `val_`, `test_` or `train_`, and `val_` for a Fabric.
             dataloader_idx: The loader that fed this metric, if it was one of several. Without a `prefix`, the keys then
                 end with `_dataloader_idx_0` or the like.
             per_class: Whether to log each class's AP too.
@@ -202,19 +203,22 @@ class MeanAveragePrecision(BatchListMetric):
             diagnose: Whether to log the error costs and the confusion matrix too.
             prog_bar: Whether to show `map` and `map_50` in the progress bar.
             reset: Whether to start afresh afterwards. The sanity check always does.
+            step: Where to log on the step axis. A Fabric's default is 0, and then one after these keys' last step.
+                Under a Trainer the default is Lightning's step, which `val_map` and the like always take.
         """
-        log = EpochLog(module, prefix, dataloader_idx)
-        replay = replay_samplers(module.trainer, dataloader_idx) if self._exchange(self.sync_on_compute) else None
+        log = epoch_log(module, prefix, dataloader_idx, step)
+        is_exchanged = self._exchange(self.sync_on_compute) is not None
+        replay = replay_samplers(module.trainer, dataloader_idx) if log.has_trainer and is_exchanged else None
         report = Report(self._evaluation(replay))
-        log.scalars(report, prog_bar, is_global=self.sync_on_compute and self.process_group is None)
-        if not module.trainer.sanity_checking:
+        log.scalars(report, prog_bar, is_global=is_exchanged and self.process_group is None)
+        if not log.is_sanity_check:
             if per_class:
-                log.per_class(report)
+                log.per_class(report, self._settings.names)
             if figures:
                 log.figures(report)
             if diagnose:
                 log.diagnosis(self._diagnosis(replay))
-        if reset or module.trainer.sanity_checking:
+        if reset or log.is_sanity_check:
             self.reset()
         return report
 

@@ -1,147 +1,224 @@
-"""Send a report or a diagnosis to a LightningModule's loggers."""
+"""Each logger's dialect: the keys that it accepts, and how it takes rows, images, text and curves."""
 
-import io
-import math
+import inspect
 import textwrap
-from collections import Counter
-from collections.abc import Callable
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torchmetrics.utilities.prints import rank_zero_warn
 
-from lightning_map.integrations.samplers import epoch_loaders
-from lightning_map.results.diagnosis import Diagnosis
+from lightning_map.integrations.keys import Key, Spelling, class_tags
 from lightning_map.results.report import Report
-from lightning_map.results.text import printable
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from PIL.Image import Image
 
-# TensorBoard draws one chart for each curve, so only the classes with most truths get one.
+# TensorBoard draws one chart for each curve, so only the classes with the most ground truth get one.
 _MOST_PR_CURVES = 100
 _PR_THRESHOLDS = 127
 
+_NOT_IN_FILE_NAMES = r'[<>:"/\\|?*\x00-\x1f]'
+_FILE_NAME = Spelling(_NOT_IN_FILE_NAMES)
+# DVCLive names a column after the key's last part, beside its own column `step`.
+_DVCLIVE_METRIC = Spelling(_NOT_IN_FILE_NAMES, reserved=("step",))
+_MLFLOW_METRIC = Spelling(r"[^\w. -]")
+_MLFLOW_IMAGE = Spelling(r"[^a-zA-Z0-9_. -]")
 
-class EpochLog:
-    """The keys and the step of one call of `log_to`."""
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric", "wandb", "dvclive")
 
-    def __init__(self, module: Any, prefix: str | None, dataloader_idx: int | None) -> None:
-        self.module = module
-        self.trainer = trainer = module.trainer
-        loaders = len(epoch_loaders(trainer))
-        if dataloader_idx is not None and not 0 <= dataloader_idx < loaders:
-            raise ValueError(f"`dataloader_idx` is {dataloader_idx}, but this stage has {loaders} loader(s)")
-        stage = "test" if trainer.testing else "train" if trainer.training else "val"
-        self.prefix = f"{stage}_" if prefix is None else prefix
-        names_loader = prefix is None and dataloader_idx is not None and loaders > 1
-        # Lightning's table of results cuts "/dataloader_idx_" off, and would show the last loader's values for all.
-        self.suffix = f"_dataloader_idx_{dataloader_idx}" if names_loader else ""
-        # The axis of Lightning's own scalars, which is not `global_step` with several optimisers.
-        self.step = trainer.fit_loop.epoch_loop._batches_that_stepped - trainer.training
-        self.loggers = trainer.loggers if trainer.is_global_zero else []
 
-    def scalars(self, report: Report, prog_bar: bool, is_global: bool) -> None:
-        """Through `module.log`, so that callbacks can monitor them. Undefined is -1: NaN would stop training."""
-        values = {self._key(name): -1.0 if math.isnan(value) else value for name, value in report.scalars().items()}
-        logged = {result.meta.name for result in (self.trainer._results or {}).values() if not result.has_reset}
-        for key in sorted(logged & values.keys()):
-            raise ValueError(f"{key!r} is logged already in this epoch. Give each `log_to` its own `prefix`.")
-        shown = {self._key(part.key_prefix + name) for part in report.parts() for name in ("map", "map_50")}
-        tensors = torch.tensor(list(values.values()), dtype=torch.float32, device=self.module.device)
-        for key, value in zip(values, tensors, strict=True):
-            # The maximum of equal values is exact, and syncing spares the user Lightning's warning.
-            reduce_fx = "max" if is_global else "mean"
-            self.module.log(key, value, prog_bar=prog_bar and key in shown, sync_dist=True, reduce_fx=reduce_fx)
+class Dialect:
+    """A logger that takes rows of numbers under any key, and nothing else."""
 
-    def per_class(self, report: Report) -> None:
-        for part in report.parts():
-            tags = _class_tags(part)
-            key = self._key(f"{part.key_prefix}map_per_class")
-            self._metrics(
-                {f"{key}/{tag}": ap for tag, ap in zip(tags, part.average_precision.mean(1).tolist(), strict=True)}
-            )
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
 
-    def figures(self, report: Report) -> None:
-        for part in report.parts():
-            name = part.key_prefix
-            self._figure(f"{name}pr_curves", part.plot_pr_curves)
-            self._figure(f"{name}confidence_curves", part.plot_confidence_curves)
-            self._figure(f"{name}ap_per_class", part.plot_ap_per_class)
-            self._figure(f"{name}ap_by_iou", part.plot_ap_by_iou)
-            for board in self._boards():
-                self._pr_curves(board, part)
-        self._text("report", str(report))
+    @property
+    def takes_images(self) -> bool:
+        return type(self).log_image is not Dialect.log_image
 
-    def diagnosis(self, diagnosis: Diagnosis) -> None:
-        self._metrics({f"{self._key('error_cost')}/{kind}": cost for kind, cost in diagnosis.error_cost.items()})
-        self._figure("confusion_matrix", diagnosis.plot_confusion_matrix)
-        self._figure("error_costs", diagnosis.plot_error_costs)
-        self._text("diagnosis", str(diagnosis))
+    def spelled(self, key: Key) -> str:
+        return "/".join(key)
 
-    def _key(self, name: str) -> str:
-        return self.prefix + name + self.suffix
+    def keeps(self, key: Key) -> bool:
+        """Whether the logger's own `log_metrics` records this key as it is."""
+        return self.spelled(key) == "/".join(key)
 
-    def _metrics(self, values: dict[str, float]) -> None:
-        # Straight to the loggers: `module.log` would cost two collectives for each key.
-        for logger in self.loggers:
-            logger.log_metrics({key: value for key, value in values.items() if not math.isnan(value)}, step=self.step)
+    def class_tags(self, report: Report, class_names: Mapping[int, str]) -> dict[int, str]:
+        # Classes that this epoch lacks count too, or a tag would change when its namesake turns up.
+        return class_tags({**class_names, **_seen_names(report)})
 
-    def _boards(self) -> list[Any]:
-        return [logger.experiment for logger in self.loggers if _is_tensorboard(logger)]
+    def log_row(self, values: Mapping[Key, float], step: int, epoch: int | None) -> None:
+        row = {self.spelled(key): value for key, value in values.items()}
+        self._log_metrics(row if epoch is None else row | {"epoch": epoch}, step)
 
-    def _text(self, name: str, text: str) -> None:
-        for board in self._boards():
-            board.add_text(self._key(name), textwrap.indent(text, "    "), self.step)  # as code, not as Markdown
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        pass
 
-    def _figure(self, name: str, draw: Callable[[], "Figure"]) -> None:
-        with_images = [logger for logger in self.loggers if hasattr(logger, "log_image") or _takes_images(logger)]
-        if not with_images and not self._boards():
-            return
-        image, key = _rendered(draw), self._key(name)
-        for board in self._boards():
-            board.add_image(key, np.asarray(image), self.step, dataformats="HWC")
-        for logger in with_images:
-            if hasattr(logger, "log_image"):  # Weights & Biases
-                logger.log_image(key, [image], step=self.step)
-            elif hasattr(logger, "run_id"):  # MLflow
-                logger.experiment.log_image(logger.run_id, image, key=key, step=self.step)
-            else:  # Comet
-                logger.experiment.log_image(image, name=key, step=self.step)
+    def log_text(self, key: Key, text: str, step: int) -> None:
+        pass
 
-    def _pr_curves(self, board: Any, report: Report) -> None:
+    def log_pr_curves(self, key: Key, report: Report, step: int) -> None:
+        pass
+
+    def _log_metrics(self, row: dict[str, float], step: int) -> None:
+        self.logger.log_metrics(row, step=step)
+        self.logger.save()  # a Fabric never does, and `CSVLogger` would keep the row in memory
+
+
+class TensorBoard(Dialect):
+    def class_tags(self, report: Report, class_names: Mapping[int, str]) -> dict[int, str]:
+        return class_tags(_seen_names(report))
+
+    def log_row(self, values: Mapping[Key, float], step: int, epoch: int | None) -> None:
+        super().log_row(values, step, None)  # it has no rows, and Lightning gives `epoch` its point at this step
+
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        self.logger.experiment.add_image(self.spelled(key), np.asarray(image), step, dataformats="HWC")
+
+    def log_text(self, key: Key, text: str, step: int) -> None:
+        as_code = textwrap.indent(text, "    ")  # not as Markdown
+        self.logger.experiment.add_text(self.spelled(key), as_code, step)
+
+    def log_pr_curves(self, key: Key, report: Report, step: int) -> None:
         curves = report.confidence_curves(torch.linspace(0, 1, _PR_THRESHOLDS, dtype=torch.float64, device="cpu"))
-        tags, key = _class_tags(report), self._key(f"{report.key_prefix}pr")
+        tags = list(class_tags(_seen_names(report)).values())
         counts = torch.stack([curves.tp, curves.fp, torch.zeros_like(curves.tp), curves.fn]).double().cpu()
         largest = report.instances.argsort(descending=True, stable=True)[:_MOST_PR_CURVES].tolist()
-        rows = {f"{key}/{tags[index]}": counts[:, index] for index in largest if report.instances[index]}
-        for tag, (tp, fp, tn, fn) in {key: counts.sum(1), **rows}.items():
+        per_class = {(*key, tags[index]): counts[:, index] for index in largest if report.instances[index]}
+        for curve, (tp, fp, tn, fn) in {key: counts.sum(1), **per_class}.items():
             precision, recall = (tp / (tp + fp)).nan_to_num(0), (tp / (tp + fn)).nan_to_num(0)
-            board.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, self.step, _PR_THRESHOLDS)
+            tag = self.spelled(curve)
+            self.logger.experiment.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, step, _PR_THRESHOLDS)
 
 
-def _rendered(draw: Callable[[], "Figure"]) -> "Image":
-    import PIL.Image
-
-    png = io.BytesIO()
-    draw().savefig(png, format="png", dpi=110)
-    return PIL.Image.open(png).convert("RGB")
+class WeightsAndBiases(Dialect):
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        self.logger.log_image(_FILE_NAME(key), [image], step=step)
 
 
-def _is_tensorboard(logger: Any) -> bool:
-    return hasattr(getattr(logger, "experiment", None), "add_pr_curve_raw")
+class Comet(Dialect):
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        self.logger.experiment.log_image(image, name=self.spelled(key), step=step)
 
 
-def _takes_images(logger: Any) -> bool:
-    return hasattr(getattr(logger, "experiment", None), "log_image")
+class _FileForEachKey(Dialect):
+    def class_tags(self, report: Report, class_names: Mapping[int, str]) -> dict[int, str]:
+        # "Cat" and "cat" are one file on macOS and Windows.
+        return class_tags({**class_names, **_seen_names(report)}, compared_as=str.casefold)
 
 
-def _class_tags(report: Report) -> list[str]:
-    """A distinct tag for each class. A slash would file it under another heading."""
-    names = [printable(name).replace("/", "_") for name in report.class_names]
-    uses = Counter(names)
-    return [
-        name if uses[name] == 1 else f"{name} {label}"
-        for name, label in zip(names, report.classes.tolist(), strict=True)
-    ]
+class MLflow(_FileForEachKey):
+    def spelled(self, key: Key) -> str:
+        return _MLFLOW_METRIC(key)
+
+    def keeps(self, key: Key) -> bool:
+        return super().keeps(key) and self.spelled(key).isascii()
+
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        self.logger.experiment.log_image(self.logger.run_id, image, key=_MLFLOW_IMAGE(key), step=step)
+
+    def _log_metrics(self, row: dict[str, float], step: int) -> None:
+        from mlflow.entities import Metric
+
+        logger = self.logger
+        super()._log_metrics({key: value for key, value in row.items() if key.isascii()}, step)
+        # MLflow takes the letters of any script, but Lightning's logger deletes all except ASCII.
+        prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
+        now = int(time.time() * 1000)
+        others = [Metric(prefix + key, value, now, step) for key, value in row.items() if not key.isascii()]
+        logger.experiment.log_batch(logger.run_id, others, **logger._log_batch_kwargs)
+
+
+class DVCLive(_FileForEachKey):
+    def spelled(self, key: Key) -> str:
+        return _DVCLIVE_METRIC(key)
+
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        self.logger.experiment.log_image(f"{_FILE_NAME(key)}.png", image)
+
+    def _log_metrics(self, row: dict[str, float], step: int) -> None:
+        if step == 0:
+            self.logger.experiment.step = -1  # the logger reads step 0 as "one after the last"
+        super()._log_metrics(row, step)
+
+
+class Unknown(Dialect):
+    """Any other logger. It gets images if it has a known logger's interface, and its failures are only warnings."""
+
+    @property
+    def takes_images(self) -> bool:
+        return self._lookalike.takes_images
+
+    def log_row(self, values: Mapping[Key, float], step: int, epoch: int | None) -> None:
+        with self._warning_on_failure("some metrics"):
+            super().log_row(values, step, epoch)
+
+    def log_image(self, key: Key, image: "Image", step: int) -> None:
+        with self._warning_on_failure("the plots"):
+            self._lookalike.log_image(key, image, step)
+
+    def log_text(self, key: Key, text: str, step: int) -> None:
+        with self._warning_on_failure("the tables"):
+            self._lookalike.log_text(key, text, step)
+
+    def log_pr_curves(self, key: Key, report: Report, step: int) -> None:
+        with self._warning_on_failure("the PR curves"):
+            self._lookalike.log_pr_curves(key, report, step)
+
+    @cached_property
+    def _lookalike(self) -> Dialect:
+        logger, experiment = self.logger, getattr(self.logger, "experiment", None)
+        if hasattr(experiment, "add_pr_curve_raw"):
+            return TensorBoard(logger)
+        if _accepts(logger, "key", ["image"], step=0):
+            return WeightsAndBiases(logger)
+        if _accepts(experiment, "run_id", "image", key="key", step=0) and hasattr(logger, "run_id"):
+            return MLflow(logger)
+        return Comet(logger) if _accepts(experiment, "image", name="key", step=0) else Dialect(logger)
+
+    @contextmanager
+    def _warning_on_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            rank_zero_warn(f"`log_to` could not send {what} to {type(self.logger).__name__}: {error!r}")
+
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "CSVLogger": Dialect,
+    "TensorBoardLogger": TensorBoard,
+    "WandbLogger": WeightsAndBiases,
+    "CometLogger": Comet,
+    "MLFlowLogger": MLflow,
+    "DVCLiveLogger": DVCLive,
+}
+
+
+def dialect_of(logger: Any) -> Dialect:
+    """By class alone, since to touch `logger.experiment` may start a run."""
+    return next((_DIALECTS[name] for name in library_classes(logger) if name in _DIALECTS), Unknown)(logger)
+
+
+def library_classes(instance: object) -> list[str]:
+    """The names of its classes that are Lightning's or a logging library's: `isinstance` without an import."""
+    # Unlike `type`, `__class__` sees through the weak proxy by which a LightningModule holds its Fabric.
+    return [base.__name__ for base in instance.__class__.__mro__ if base.__module__.partition(".")[0] in _PACKAGES]
+
+
+def _accepts(owner: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether `owner` has a `log_image` that can be called so."""
+    try:
+        inspect.signature(owner.log_image).bind(*args, **kwargs)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _seen_names(report: Report) -> dict[int, str]:
+    return dict(zip(report.classes.tolist(), report.class_names, strict=True))

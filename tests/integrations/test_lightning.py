@@ -1,21 +1,24 @@
-"""`log_to` under a real `Trainer` of each Lightning package, in one process."""
+"""`log_to` under a real `Trainer` and a real `Fabric` of each Lightning package."""
 
 import csv
 import importlib
 import io
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from PIL import Image
 
+from lightning_map import MeanAveragePrecision
 from tests.support.detectors import PACKAGES, detector, events, loader, related, samples, trainer
-from tests.support.ranks import with_warnings
+from tests.support.ranks import ranks, with_warnings  # noqa: F401
 from tests.support.scenes import filled, image
 
+# ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not have many workers|LeafSpec)")
 DATA, OTHER = samples(7), samples(5, seed=1)
+FABRICS = dict(zip(PACKAGES, ["lightning_fabric", "lightning.fabric"]))
 FIGURES = {"pr_curves", "confidence_curves", "ap_per_class", "ap_by_iou", "confusion_matrix", "error_costs"}
 
 
@@ -37,7 +40,7 @@ def board(lightning, tmp_path):
 @pytest.fixture
 def blank_figures():
     """Drawing is slow, and most tests ask only where a figure goes."""
-    with mock.patch("lightning_map.integrations.loggers._rendered", return_value=Image.new("RGB", (4, 3))):
+    with mock.patch("lightning_map.integrations.lightning._rendered", return_value=Image.new("RGB", (4, 3))):
         yield
 
 
@@ -48,6 +51,11 @@ def metric_of(data, **arguments):
 def expected(data, prefix="val_", suffix="", **arguments):
     values = metric_of(data, **arguments).report().scalars(prefix)
     return {key + suffix: torch.tensor(value).nan_to_num(-1).item() for key, value in values.items()}
+
+
+def csv_rows(table):
+    with open(f"{table.log_dir}/metrics.csv") as file:
+        return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
 
 
 def steps(logged):
@@ -257,32 +265,125 @@ def test_several_iou_types(package, board, blank_figures):
         assert f"val_{name}_pr_curves" in logged["images"]
 
 
-def test_many_loggers(package, lightning, board, tmp_path, blank_figures):
-    def fake(**members):
-        basics = {"name": "fake", "version": 0, "log_metrics": mock.Mock(), "log_hyperparams": mock.Mock()}
-        return type("Fake", (lightning.loggers.Logger,), basics | members)()
-
-    wandb = fake(log_image=mock.Mock())
-    mlflow = fake(run_id="run", experiment=SimpleNamespace(log_image=mock.Mock()))
-    comet = fake(experiment=SimpleNamespace(log_image=mock.Mock()))
+def test_every_row_has_lightnings_epoch_and_step(package, lightning, board, tmp_path, blank_figures):
     table = lightning.loggers.CSVLogger(tmp_path / "csv")
     model = detector(package, {"per_class": True, "figures": True, "diagnose": True}, class_names=["a", "b", "c"])
-    run = trainer(package, logger=[table, wandb, board, mlflow, comet, fake()], max_epochs=1)
-    run.fit(model, loader(OTHER), loader(DATA))
+    trainer(package, logger=[table, board]).fit(model, loader(OTHER), loader(DATA))
+    rows = csv_rows(table)
+    for key in ("val_map", "val_map_per_class/a", "val_error_cost/missed"):
+        assert [(row["epoch"], row["step"]) for row in rows if key in row] == [(0, 2), (1, 5)]
+    last = {key: value for row in rows for key, value in row.items() if key != "step"}
+    assert last == pytest.approx({tag: series[-1].value for tag, series in events(board.log_dir)["scalars"].items()})
 
-    keys = {(f"val_{name}", 2) for name in FIGURES}
-    assert {(call.args[0], call.kwargs["step"]) for call in wandb.log_image.call_args_list} == keys
-    assert isinstance(wandb.log_image.call_args.args[1][0], Image.Image)
-    assert {(call.kwargs["key"], call.kwargs["step"]) for call in mlflow.experiment.log_image.call_args_list} == keys
-    assert {(call.kwargs["name"], call.kwargs["step"]) for call in comet.experiment.log_image.call_args_list} == keys
-    with open(f"{table.log_dir}/metrics.csv") as file:
-        cells = {key: float(value) for row in csv.DictReader(file) for key, value in row.items() if value}
-    assert cells.pop("step") == 2
-    assert cells == pytest.approx({tag: event.value for tag, (event,) in events(board.log_dir)["scalars"].items()})
-    assert {"val_map", "val_map_per_class/a", "val_error_cost/missed"} < cells.keys()
+
+def test_step_moves_what_goes_straight_to_the_loggers(package, board):
+    model = detector(package, {"per_class": True, "step": 40})
+    trainer(package, logger=board, max_epochs=1).fit(model, loader(OTHER), loader(DATA))
+    scalars = events(board.log_dir)["scalars"]
+    assert (scalars["val_map"][0].step, scalars["val_map_per_class/0"][0].step) == (2, 40)
 
 
 def test_fast_dev_run(package, blank_figures):
     run = trainer(package, fast_dev_run=True, logger=True)
     run.fit(detector(package, {"per_class": True, "figures": True}), loader(OTHER), loader(DATA))
     assert run.callback_metrics == expected(DATA[:2])
+
+
+@pytest.mark.parametrize("module", [None, torch.nn.Linear(1, 1)], ids=["None", "a plain module"])
+def test_neither_a_module_nor_a_fabric(module):
+    with pytest.raises(TypeError, match=f"a LightningModule or a Fabric, got {type(module).__name__}"):
+        metric_of(DATA).log_to(module)
+
+
+def test_the_trainer_in_place_of_its_module(package):
+    with pytest.raises(TypeError, match="a LightningModule or a Fabric, got Trainer"):
+        metric_of(DATA).log_to(trainer(package))
+
+
+def fabric_of(package, folder, **arguments):
+    """A Fabric that logs to a table and to TensorBoard."""
+    loggers = importlib.import_module(f"{FABRICS[package]}.loggers")
+    both = [loggers.CSVLogger(folder, "csv", 0), loggers.TensorBoardLogger(folder, "board", 0)]
+    return importlib.import_module(FABRICS[package]).Fabric(accelerator="cpu", loggers=both, **arguments)
+
+
+def test_a_fabrics_loggers_get_everything(package, tmp_path, blank_figures):
+    fabric, metric = fabric_of(package, tmp_path), metric_of(DATA, class_names=["a", "b", "c"])
+    report = metric.log_to(fabric, per_class=True, figures=True, diagnose=True, step=70)
+    table, board = fabric.loggers
+    board.finalize("success")
+    scalars, per_class, costs = csv_rows(table)
+    assert scalars == expected(DATA) | {"step": 70}
+    assert per_class["val_map_per_class/b"] == report.average_precision[1].mean()
+    assert costs["val_error_cost/missed"] == metric_of(DATA).diagnose().error_cost["missed"]
+    logged = events(board.log_dir)
+    assert steps(logged) == {(70,)}
+    assert set(logged["images"]) == {f"val_{name}" for name in FIGURES}
+    assert {"val_pr/a", "val_report/text_summary", "val_diagnosis/text_summary"} < logged["tensors"].keys()
+    assert not len(metric.report().image_ids)
+
+
+def test_a_fabric_counts_the_steps_of_each_series(package, tmp_path):
+    fabric = fabric_of(package, tmp_path)
+    for arguments in ({}, {"prefix": "ema/"}, {}, {"dataloader_idx": 1}, {"step": 9}, {}):
+        metric_of(DATA).log_to(fabric, **arguments)
+    rows = csv_rows(fabric.loggers[0])
+    axes = {"val_map": [0, 1, 9, 10], "ema/map": [0], "val_map_dataloader_idx_1": [0]}
+    assert {key: [row["step"] for row in rows if key in row] for key in axes} == axes
+
+
+def test_a_module_that_a_fabric_has_set_up(package, tmp_path):
+    fabric = fabric_of(package, tmp_path)
+    model = fabric.setup(detector(package))
+    model.validation_step(DATA, 0)
+    model.on_validation_epoch_end()
+    metric_of(OTHER).log_to(fabric)
+    assert csv_rows(fabric.loggers[0]) == [expected(DATA) | {"step": 0}, expected(OTHER) | {"step": 1}]
+
+
+def cpu_for_each_rank():
+    return [torch.device("cpu")] * dist.get_world_size()
+
+
+def fitted_with_xlas_reductions(package, sync_on_compute):
+    lightning = importlib.import_module(package)
+
+    class SumsAndMeans(lightning.strategies.DDPStrategy):
+        def reduce(self, tensor, group=None, reduce_op="mean"):
+            assert reduce_op in ("sum", "mean", "avg")
+            return super().reduce(tensor, group, reduce_op)
+
+    run = trainer(package, strategy=SumsAndMeans(parallel_devices=cpu_for_each_rank()))
+    model = detector(package, sync_on_compute=sync_on_compute)
+    warned = with_warnings(run.fit, model, loader(OTHER), loader(DATA[:6]))[1]
+    return {key: value.item() for key, value in run.callback_metrics.items()}, related(warned)
+
+
+def logged_by_fabric(package, folder, sync_on_compute):
+    strategy = importlib.import_module(f"{FABRICS[package]}.strategies").DDPStrategy(
+        parallel_devices=cpu_for_each_rank()
+    )
+    fabric = fabric_of(package, folder, strategy=strategy)
+    fabric.launch()
+    metric = MeanAveragePrecision(sync_on_compute=sync_on_compute)
+    for batch in fabric.setup_dataloaders(loader(DATA[:6])):
+        metric.update(*map(list, zip(*batch)))
+    metric.log_to(fabric)
+
+
+def mean_over_three_ranks():
+    shares = [expected(DATA[rank:6:3]) for rank in range(3)]
+    return pytest.approx({key: sum(share[key] for share in shares) / 3 for key in shares[0]}, abs=1e-6)
+
+
+def test_ranks_need_only_the_reductions_that_xla_has(ranks, package):
+    assert ranks.run(3, fitted_with_xlas_reductions, package, True) == [(expected(DATA[:6]), [])] * 3
+    assert ranks.run(3, fitted_with_xlas_reductions, package, False) == [(mean_over_three_ranks(), [])] * 3
+
+
+@pytest.mark.parametrize("sync_on_compute", [True, False])
+def test_a_fabric_on_three_ranks_logs_one_row(ranks, package, tmp_path, sync_on_compute):
+    ranks.run(3, logged_by_fabric, package, tmp_path, sync_on_compute)
+    (row,) = csv_rows(fabric_of(package, tmp_path).loggers[0])
+    assert row.pop("step") == 0
+    assert row == (expected(DATA[:6]) if sync_on_compute else mean_over_three_ranks())
