@@ -10,10 +10,10 @@ import torch
 from benchmarks import peers
 from benchmarks.counting import as_on_a_gpu
 from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary
-from benchmarks.workloads import WORKLOADS, Images, generate, untrained_detr
 from lightning_map import MeanAveragePrecision
 from lightning_map.functional import mean_average_precision
 from lightning_map.protocols import PROTOCOLS
+from tests.support.workloads import WORKLOADS, Images, generate, untrained_detr
 
 
 def load(name: str, options: Options) -> tuple[Images, Images]:

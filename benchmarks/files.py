@@ -14,8 +14,8 @@ from pycocotools import coco, cocoeval
 
 from benchmarks import peers
 from benchmarks.harness import Options, against, header, ms, race, row
-from benchmarks.workloads import CANVAS, WORKLOADS, Images, generate
 from lightning_map import evaluate_files
+from tests.support.workloads import CANVAS, WORKLOADS, Images, generate
 
 
 class _Pycocotools:

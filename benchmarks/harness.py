@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.workloads import Images
 from lightning_map import MeanAveragePrecision
+from tests.support.workloads import Images
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import ultrafast_pycocotools as ultrafast
 
-from benchmarks.workloads import Images
+from tests.support.workloads import Images
 
 STEPS = ("evaluate", "accumulate", "summarize")
 

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from benchmarks import peers
 from benchmarks.harness import Options, fed, header, ms, row, summary
-from benchmarks.workloads import WORKLOADS, Workload, generate
 from lightning_map.distributed.exchange import gather_bytes
+from tests.support.workloads import WORKLOADS, Workload, generate
 
 
 def memory(options: Options) -> None:

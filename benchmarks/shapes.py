@@ -11,7 +11,7 @@ from torchvision.ops import box_convert
 
 from benchmarks import peers
 from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary
-from benchmarks.workloads import WORKLOADS, Images, Workload, generate
+from tests.support.workloads import WORKLOADS, Images, Workload, generate
 
 MASK_SIZE = (427, 640)
 MASK_IMAGES = 48

@@ -5,16 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_map import adapters, functional
+    from lightning_map.functional import draw_mistakes
+    from lightning_map.geometry import Field, Geometry, Pairs
     from lightning_map.metric import MeanAveragePrecision
+    from lightning_map.protocols import Protocol
     from lightning_map.results.diagnosis import Diagnosis
-    from lightning_map.results.drawing import draw_mistakes
     from lightning_map.results.report import Report
     from lightning_map.saved import diagnose_files, evaluate_files
 
 __version__ = "0.1.0"
 __all__ = [
     "Diagnosis",
+    "Field",
+    "Geometry",
     "MeanAveragePrecision",
+    "Pairs",
+    "Protocol",
     "Report",
     "adapters",
     "diagnose_files",
@@ -26,10 +32,14 @@ __all__ = [
 # Names load on first use, so that the command line pays for neither torchmetrics nor, for its help, torch.
 _HOMES = {
     "Diagnosis": "results.diagnosis",
+    "Field": "geometry",
+    "Geometry": "geometry",
     "MeanAveragePrecision": "metric",
+    "Pairs": "geometry",
+    "Protocol": "protocols",
     "Report": "results.report",
     "diagnose_files": "saved",
-    "draw_mistakes": "results.drawing",
+    "draw_mistakes": "functional",
     "evaluate_files": "saved",
 }
 

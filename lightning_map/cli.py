@@ -28,13 +28,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"lightning-map: error: {error}", file=sys.stderr)
             return BAD_INPUT
         finally:
-            for message in dict.fromkeys(_for_the_terminal(str(warning.message)) for warning in caught):
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
                 print(f"lightning-map: warning: {message}", file=sys.stderr)
 
 
 def _run(options: dict[str, Any]) -> int:
     truth, predictions, baseline = (options.pop(name, None) for name in ("truth", "predictions", "compare"))
-    to_json, to_csv, plots, minimum = (options.pop(name, None) for name in ("json", "csv", "plots", "fail_under"))
+    to_json, to_csv, plots_folder, minimum = (
+        options.pop(name, None) for name in ("json", "csv", "plots", "fail_under")
+    )
     diagnose, bootstrap = options.pop("diagnose", False), options.pop("bootstrap", False)
     confusion = options.pop("confidence", CONFIDENCE), options.pop("confusion_iou", CONFUSION_IOU)
     if to_json == to_csv == "-":
@@ -44,9 +46,12 @@ def _run(options: dict[str, Any]) -> int:
         if Path(output).resolve() in inputs:
             raise ValueError(f"{output} is an input, and would be overwritten")
 
+    from lightning_map.results.findings import ON_THE_COMMAND_LINE
     from lightning_map.saved import SavedRun
 
-    run = SavedRun(truth, [predictions, baseline] if baseline else [predictions], **options)
+    run = SavedRun(
+        truth, [predictions, baseline] if baseline else [predictions], limit_advice=ON_THE_COMMAND_LINE, **options
+    )
     report = run.report()
     extras: dict[str, Any] = {}
     if bootstrap:
@@ -56,8 +61,8 @@ def _run(options: dict[str, Any]) -> int:
     if baseline:
         extras["comparison"] = report.compare(run.report(1))
 
-    if plots:
-        _save_plots(Path(plots), report, extras.get("diagnosis"))
+    if plots_folder:
+        _save_plots(Path(plots_folder), report, extras.get("diagnosis"))
     if to_json:
         text = json.dumps(report.to_dict() | {name: extra.to_dict() for name, extra in extras.items()}, indent=2)
         _show(text + "\n") if to_json == "-" else Path(to_json).write_text(text + "\n")
@@ -82,19 +87,19 @@ def _show(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _for_the_terminal(warning: str) -> str:
-    if warning.startswith("Glyph "):  # matplotlib gives one for each character
-        return "Some class names need a font that the plots cannot find; install one such as Noto Sans CJK."
-    warning = warning.replace("`max_detection_thresholds`", "--max-detections")
-    return warning.replace(", or set `warn_on_many_detections = False`", "")
-
-
 def _save_plots(folder: Path, report: Any, diagnosis: Any) -> None:
+    from lightning_map.results import plots
+
     folder.mkdir(parents=True, exist_ok=True)
     sources = [(part.key_prefix, part) for part in report.parts()] + [("", diagnosis)]
-    for prefix, source in sources:
-        for method in (name for name in dir(source) if name.startswith("plot_")):
-            getattr(source, method)().savefig(folder / f"{prefix}{method.removeprefix('plot_')}.png", dpi=200)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph ")  # matplotlib gives one for each character
+        for prefix, source in sources:
+            for method in (name for name in dir(source) if name.startswith("plot_")):
+                getattr(source, method)().savefig(folder / f"{prefix}{method.removeprefix('plot_')}.png", dpi=200)
+    if not plots.can_draw("".join(report.class_names)):
+        message = "Some class names need a font that the plots cannot find; install one such as Noto Sans CJK."
+        warnings.warn(message, stacklevel=1)
 
 
 def _fraction(text: str) -> float:
@@ -129,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--iou-type", nargs="+", choices=IOU_TYPES, metavar="TYPE", help="any of %(choices)s (default: bbox)")
     add("--iou-thresholds", nargs="+", type=_fraction, metavar="IOU", help="in place of the protocol's")
-    add("--max-detections", dest="max_detection_thresholds", nargs="+", type=int, metavar="CAP", help="likewise")
+    add("--max-detections", dest="max_detection_thresholds", nargs="+", type=int, metavar="COUNT", help="likewise")
     add("--interpolation", metavar="NAME", help="101-point, 11-point, all-point, trapezoid, yolov5, ultralytics")
     add("--keypoint-sigmas", nargs="+", type=float, metavar="SIGMA", help="for a skeleton other than COCO's")
     add("--device", help="cpu (default), cuda, cuda:1, ...")

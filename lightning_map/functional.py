@@ -1,26 +1,34 @@
-"""Mean average precision as one call, without state."""
+"""Mean average precision, and a picture of one image's mistakes, each as one call without state."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_map.engine.pipeline import Job, evaluate
-from lightning_map.inputs.batch import as_state, read_batch
-from lightning_map.inputs.fields import Images
-from lightning_map.inputs.instances import working_device
+from lightning_map.analysis.examination import examine
+from lightning_map.choices import CONFIDENCE
+from lightning_map.distributed.shards import Job
+from lightning_map.engine.pipeline import evaluate
+from lightning_map.inputs.batch import read_batch
+from lightning_map.inputs.instances import Instances
+from lightning_map.inputs.sides import Images
+from lightning_map.inputs.state import State
+from lightning_map.ops import CPU, working_device
+from lightning_map.protocols import Protocol
+from lightning_map.results.findings import describe
 from lightning_map.results.summary import summarise
-from lightning_map.settings import AreaRanges, Settings
+from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings
 
-__all__ = ["mean_average_precision"]
+__all__ = ["draw_mistakes", "mean_average_precision"]
 
 
 def mean_average_precision(
     preds: Images,
     target: Images,
     box_format: str = "xyxy",
-    iou_type: str | Sequence[str] = "bbox",
+    iou_type: IouTypes = "bbox",
     iou_thresholds: Sequence[float] | None = None,
     rec_thresholds: Sequence[float] | None = None,
     max_detection_thresholds: Sequence[int] | None = None,
@@ -30,7 +38,7 @@ def mean_average_precision(
     backend: str = "pycocotools",
     warn_on_many_detections: bool = True,
     *,
-    protocol: str = "coco",
+    protocol: str | Protocol = "coco",
     interpolation: str | None = None,
     area_ranges: AreaRanges | None = None,
     class_frequencies: Mapping[int, str] | None = None,
@@ -41,10 +49,40 @@ def mean_average_precision(
     The result is on the device of the predictions. Ranks do not communicate.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("preds", "target")})
-    with torch.no_grad():
-        batch = read_batch(preds, target, settings)
-    state, device = as_state(batch), batch["pred_scores"].device
-    evaluation = evaluate(Job(state, settings, working_device(state, device)))
-    for message in evaluation.warnings:
+    state = _state_of(preds, target, settings)
+    device = state.device(CPU)
+    evaluation = evaluate(Job(state, settings, working_device(device)), for_report=False)
+    for message in describe(evaluation.findings, settings):
         warnings.warn(message, stacklevel=2)
-    return summarise(evaluation, device)
+    result = summarise(evaluation, settings, device)
+    return result | {key: result[key][0] for key in result if key.endswith("per_class") and not class_metrics}
+
+
+def draw_mistakes(
+    image: Tensor,
+    pred: Mapping[str, Any],
+    target: Mapping[str, Any],
+    *,
+    confidence: float = CONFIDENCE,
+    iou: float = 0.5,
+    box_format: str = "xyxy",
+    protocol: str | Protocol = "coco",
+    class_names: ClassNames | None = None,
+    font: str | None = None,
+) -> Tensor:
+    """Return `image` `[3, H, W]` with true positives in green, false positives in red and false negatives in yellow.
+
+    `image` is uint8, or floating in [0, 1]. `pred` and `target` are one image's mappings, with boxes in its pixels.
+    `font` is a TrueType file, which names outside the Latin alphabet need.
+    """
+    from lightning_map.results.drawing import draw  # torchvision is slow to import
+
+    settings = Settings(box_format, iou_thresholds=[iou], protocol=protocol, area_ranges={}, class_names=class_names)
+    state = _state_of([pred], [target], settings)
+    examination = examine(Job(state, settings, CPU), None, confidence, iou)
+    return draw(image, Instances(state, CPU), examination, box_format, font)
+
+
+@torch.no_grad()
+def _state_of(preds: Images, target: Images, settings: Settings) -> State:
+    return State(settings.layout, [read_batch(preds, target, settings.layout)])

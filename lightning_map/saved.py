@@ -1,20 +1,28 @@
 """Evaluate saved truths and predictions. This imports neither torchmetrics nor Lightning."""
 
+import math
 import warnings
-from dataclasses import fields
-from typing import Any
+from collections import Counter
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 import torch
 
-from lightning_map.choices import CONFIDENCE, CONFUSION_IOU
-from lightning_map.engine.pipeline import Job, evaluate, examine
-from lightning_map.files.images import has_integer_ids
-from lightning_map.files.loading import load
+from lightning_map.analysis.examination import Examination, examine
+from lightning_map.choices import CONFIDENCE
+from lightning_map.distributed.shards import Job
+from lightning_map.engine.pipeline import Evaluation, evaluate
+from lightning_map.files.classes import Evidence
+from lightning_map.files.loading import Loaded, load
 from lightning_map.files.sources import AnyPath, FileOptions
-from lightning_map.inputs.batch import as_state
+from lightning_map.inputs.state import State
+from lightning_map.ops import CPU
 from lightning_map.results.diagnosis import Diagnosis
+from lightning_map.results.findings import IN_PYTHON, describe
 from lightning_map.results.report import Report
 from lightning_map.settings import Settings
+
+_Result = TypeVar("_Result", Evaluation, Examination)
 
 
 def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Report:
@@ -38,36 +46,52 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
 
 
 def diagnose_files(
-    truth: AnyPath, predictions: AnyPath, *, confidence: float = CONFIDENCE, iou: float = CONFUSION_IOU, **options: Any
+    truth: AnyPath, predictions: AnyPath, *, confidence: float = CONFIDENCE, iou: float | None = None, **options: Any
 ) -> Diagnosis:
     """`MeanAveragePrecision.diagnose` for files; the other arguments are those of `evaluate_files`."""
     return SavedRun(truth, [predictions], **options).diagnosis(confidence, iou)
 
 
+def load_coco(truth: AnyPath, predictions: AnyPath, settings: Settings) -> Loaded:
+    return load(truth, [predictions], FileOptions("coco", "coco"), settings, _class_evidence, by_file=False)
+
+
 class SavedRun:
-    """Truths and one or more sets of predictions, read once and on one list of images."""
+    """Ground truth and one or more sets of predictions, read once and on one list of images."""
 
     def __init__(
-        self, truth: AnyPath, predictions: list[AnyPath], device: str | torch.device = "cpu", **options: Any
+        self,
+        truth: AnyPath,
+        predictions: list[AnyPath],
+        device: str | torch.device = "cpu",
+        limit_advice: str = IN_PYTHON,
+        **options: Any,
     ) -> None:
         self.device = _usable(device)
-        reading = {field.name: options.pop(field.name) for field in fields(FileOptions) if field.name in options}
-        by_file = "protocol" not in options
-        self.loaded = load(truth, predictions, FileOptions(**reading), Settings(**options), by_file)
+        self.limit_advice = limit_advice
+        reading = FileOptions(
+            **{field.name: options.pop(field.name) for field in fields(FileOptions) if field.name in options}
+        )
+        self.loaded = load(truth, predictions, reading, Settings(**options), _class_evidence, "protocol" not in options)
 
     def report(self, index: int = 0) -> Report:
-        evaluation = evaluate(self._job(index))
-        _warn(evaluation.warnings)
-        return Report(evaluation)
+        return Report(self._finished(evaluate(self._job(index))))
 
-    def diagnosis(self, confidence: float, iou: float) -> Diagnosis:
-        examination = examine(self._job(0), None, confidence, iou)
-        _warn(examination.warnings)
-        images = self.loaded.images
-        return Diagnosis(examination, None if has_integer_ids(images) else [image.name for image in images])
+    def diagnosis(self, confidence: float, iou: float | None) -> Diagnosis:
+        return Diagnosis(self._finished(examine(self._job(0), None, confidence, iou)))
 
     def _job(self, index: int) -> Job:
-        return Job(as_state(self.loaded.batches[index]), self.loaded.settings, self.device)
+        return Job(self.loaded.states[index], self.loaded.settings, self.device)
+
+    def _finished(self, result: _Result) -> _Result:
+        for message in describe(result.findings, self.loaded.settings, self.limit_advice):
+            warnings.warn(message, stacklevel=4)
+        return replace(result, image_ids=self.loaded.image_ids)
+
+
+def _class_evidence(state: State, settings: Settings) -> Evidence:
+    confusions = examine(Job(state, settings, CPU), None, -math.inf, 0.5).mistakes.confusions
+    return Counter((predicted, true) for predicted, true in confusions.labels[confusions.present.all(1)].tolist())
 
 
 def _usable(device: str | torch.device) -> torch.device:
@@ -76,8 +100,3 @@ def _usable(device: str | torch.device) -> torch.device:
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise ValueError(f"The device {str(device)!r} cannot be used: {str(error).splitlines()[0]}") from None
     return torch.device(device)
-
-
-def _warn(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, stacklevel=4)

@@ -189,7 +189,9 @@ def _by_class(argument: str, given: object) -> dict[int, str]:
         return {int(label): str(text) for text, label in given.items()}
     if isinstance(given, Collection) and not isinstance(given, (str, Mapping, set)):
         return dict(enumerate(map(str, given)))
-    raise ValueError(f"`{argument}` must be a sequence of strings, or map integer labels to strings or back, got {given!r}")
+    raise ValueError(
+        f"`{argument}` must be a sequence of strings, or map integer labels to strings or back, got {given!r}"
+    )
 
 
 def _area_ranges(given: object, everything: AreaRange) -> tuple[AreaRange, ...]:

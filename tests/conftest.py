@@ -4,13 +4,30 @@ from pathlib import Path
 import pytest
 import torch
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-ROOT = Path(__file__).parent.parent
+from tests.support import simulated_device
+from tests.support.paths import ROOT
+
+REAL_DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=[*REAL_DEVICES, "sim"])
 def device(request):
-    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+    if request.param == "sim":
+        return request.getfixturevalue("sim")
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=REAL_DEVICES)
+def accelerator(request):
+    """For a Trainer, which knows no simulated device."""
+    return request.param
+
+
+@pytest.fixture
+def sim():
+    if not simulated_device.IS_AVAILABLE:
+        pytest.skip("the simulated device needs a newer torch")
+    return simulated_device.simulated_device()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 import lightning_map
 from lightning_map.cli import _parser
 from lightning_map.protocols import PROTOCOLS
-from tests.conftest import ROOT
+from tests.support.paths import ROOT
 from tests.support.scenes import filled, quietly, tied_scene
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.pairs import Edges
-from lightning_map.engine.records import ImageRows
+from lightning_map.inputs.instances import ImageRows
 from lightning_map.ops import mask_of, rows_at
 from lightning_map.protocols import Protocol
 
@@ -33,17 +33,17 @@ def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
     return replace(protocol.at_threshold(iou), max_detections=(), strict=True, second_choice=True, tie="first")
 
 
-def confuse(pooled: Assignment, pairs: Edges, excused: Tensor, confidence: float) -> Confusions:
-    """`pooled` follows `confusion_rules`, and `pairs` include its edges. `excused` `[N]` are never false alarms."""
+def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float) -> Confusions:
+    """`pooled` follows `confusion_rules`, and `pairs` include its edges. `ignored` `[N]` are never false alarms."""
     detections, ground_truth, of_row = (
         pooled.instances.detections,
         pooled.instances.ground_truth,
         pooled.groups.detection,
     )
-    confident, is_counted = detections.score > confidence, pooled.ignored == 0
+    confident, is_counted = detections.score > confidence, pooled.gt_ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
     matches = pooled.match([pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close)])
-    alarms = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~excused)
+    alarms = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~ignored)
     misses = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
     matches = matches.filter(rows_at(is_counted, matches.gt))
     found = detections.at(matches.detection)

@@ -1,5 +1,6 @@
 """Why detections are wrong: the error types of TIDE (Bolya et al., 2020), and what each costs in AP."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,13 +10,19 @@ from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
-from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, ImageRows, MatchRecords, Records
+from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
+from lightning_map.inputs.instances import ImageRows
 from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at, run_starts
 from lightning_map.protocols import Protocol
 
 ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
 _CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _HIT, _LEFT_OUT = range(8)
-BACKGROUND_OVERLAP = 0.1
+# A detection is on the background if no IoU is above the first, or no distance within the second times the threshold.
+_BACKGROUND_IOU, _BACKGROUND_DISTANCES = 0.1, 3
+
+
+def background_overlap(protocol: Protocol) -> float:
+    return -_BACKGROUND_DISTANCES * protocol.main_threshold if protocol.by_distance else _BACKGROUND_IOU
 
 
 @dataclass(frozen=True)
@@ -33,24 +40,29 @@ class Verdicts(ImageRows):
     repaired_label: Tensor
 
     @property
-    def hit(self) -> Tensor:
+    def is_tp(self) -> Tensor:
         return self.kind == _HIT
 
 
 @dataclass(frozen=True)
-class CountedGroundTruth(ImageRows):
+class GroundTruthVerdicts(ImageRows):
     label: Tensor
-    #: Neither found, nor the aim of a class or localization error.
+    #: Whether it is a false negative unless it is found, not ignored.
+    counted: Tensor
+    #: The score of the detection that found it, or NaN.
+    found_at: Tensor
+    #: Counted, but neither found nor the aim of a class or localization error.
     missed: Tensor
 
 
-def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, CountedGroundTruth]:
+def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, GroundTruthVerdicts]:
     """Give every detection that is no hit the first error type that applies.
 
-    `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `BACKGROUND_OVERLAP` up.
+    `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `background_overlap` up.
     """
     detections, ground_truth = assignment.instances.detections, assignment.instances.ground_truth
-    threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.ignored == 0
+    threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.gt_ignored == 0
+    background = background_overlap(assignment.protocol)
     matches = assignment.match()
     hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     taken = mask_of(matches.gt, len(ground_truth))
@@ -61,15 +73,15 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     close = pairs.overlap >= threshold
     own_overlap, own_gt = _best(pairs, detection, indices_of(same), len(detections))
     other_overlap, other_gt = _best(pairs, detection, indices_of(~same & close), len(detections))
-    loose = (own_overlap >= BACKGROUND_OVERLAP) & (own_overlap <= threshold)
+    loose = (own_overlap >= background) & (own_overlap <= threshold)
 
     # From the last type to the first, so that the first that applies is left standing.
     kind = torch.full_like(detections.image, _BACKGROUND, dtype=torch.uint8)
-    kind.index_fill_(0, rows_at(detection, indices_of(pairs.overlap > BACKGROUND_OVERLAP)), _BOTH)
+    kind.index_fill_(0, rows_at(detection, indices_of(pairs.overlap > background)), _BOTH)
     kind.index_fill_(0, rows_at(detection, indices_of(same & close & rows_at(taken, pairs.gt))), _DUPLICATE)
-    kind.masked_fill_(other_overlap >= 0, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(hit, _HIT)
-    if assignment.groups.cut is not None:
-        kind.masked_fill_(assignment.groups.cut, _LEFT_OUT)
+    kind.masked_fill_(other_overlap > -math.inf, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(hit, _HIT)
+    if assignment.groups.beyond_limit is not None:
+        kind.masked_fill_(assignment.groups.beyond_limit, _LEFT_OUT)
 
     # Of the errors that aim at one free truth, only the most confident can be repaired.
     aiming = indices_of(kind <= _LOCALIZATION)
@@ -80,29 +92,31 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     repaired = rows_at(aiming, first)
     repaired_label = detections.label.scatter(0, repaired, rows_at(ground_truth.label, rows_at(aim, first)))
 
-    repairable, missed = mask_of(repaired, len(detections)), ~taken & ~mask_of(aim, len(ground_truth))
+    repairable, missed = mask_of(repaired, len(detections)), is_counted & ~taken & ~mask_of(aim, len(ground_truth))
+    found_at = detections.score.new_full(missed.shape, math.nan)
+    found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
     return (
         Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, repaired_label),
-        CountedGroundTruth(ground_truth.image, ground_truth.label, missed).filter(is_counted),
+        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed),
     )
 
 
 def _best(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
-    """Among the given rows, each detection's highest overlap (-1 if it has none) and the first truth that has it."""
+    """Among the given rows, each detection's highest overlap (-inf if it has none) and the first truth that has it."""
     pairs, detection = pairs.at(rows), rows_at(detection, rows)
-    overlap = pairs.overlap.new_full((detections,), -1).scatter_reduce_(0, detection, pairs.overlap, "amax")
+    overlap = pairs.overlap.new_full((detections,), -math.inf).scatter_reduce_(0, detection, pairs.overlap, "amax")
     best = indices_of(pairs.overlap == rows_at(overlap, detection))
     gt = pairs.gt.new_zeros(detections)
     return overlap, gt.scatter_reduce_(0, rows_at(detection, best), rows_at(pairs.gt, best), "amin", include_self=False)
 
 
-def error_counts(verdicts: Verdicts, ground_truth: CountedGroundTruth) -> dict[str, int]:
+def error_counts(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> dict[str, int]:
     counts = verdicts.kind.bincount(minlength=_MISSED).tolist()[:_MISSED]
     return dict(zip(ERROR_TYPES, [*counts, int(ground_truth.missed.sum())], strict=True))
 
 
 def error_costs(
-    verdicts: Verdicts, ground_truth: CountedGroundTruth, protocol: Protocol
+    verdicts: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
 ) -> tuple[float, dict[str, float]]:
     """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
 
@@ -112,22 +126,22 @@ def error_costs(
     fixes = len(ERROR_TYPES) + 1
     every_fix = (1 << fixes) - 1
     own_fix = (1 << verdicts.kind) & ((1 << _MISSED) - 1)
-    tp = (own_fix * verdicts.repairable).masked_fill_(verdicts.hit, every_fix)
-    excused = own_fix.masked_fill(~verdicts.counted, every_fix)
+    tp = (own_fix * verdicts.repairable).masked_fill_(verdicts.is_tp, every_fix)
+    ignored = own_fix.masked_fill(~verdicts.counted, every_fix)
 
     # A detection that is repaired into another class needs a second row, ranked in that class.
     moves = verdicts.repairable & (verdicts.kind == _CLASS)
     moved = verdicts.filter(moves)
     image, scores = torch.cat([verdicts.image, moved.image]), torch.cat([verdicts.score, moved.score])
     tp = torch.cat([tp.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
-    excused = torch.cat([excused, torch.full_like(moved.kind, every_fix)])
+    ignored = torch.cat([ignored, torch.full_like(moved.kind, every_fix)])
 
     matched = indices_of(tp)
-    words, fp = (rows_at(bits, matched).long()[:, None] for bits in (tp, ~(tp | excused) & every_fix))
-    excused = excused.char().index_fill_(0, matched, MATCHED)
+    words, fp = (rows_at(bits, matched).long()[:, None] for bits in (tp, ~(tp | ignored) & every_fix))
+    ignored = ignored.char().index_fill_(0, matched, MATCHED)
     records = Records(
         DetectionRecords(
-            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(tp), excused
+            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(tp), ignored
         ),
         MatchRecords(rows_at(image, matched), words, fp),
         GroundTruthRecords(ground_truth.image, ground_truth.label, ground_truth.missed.char() << _MISSED),

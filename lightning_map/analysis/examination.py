@@ -51,7 +51,9 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
     def inspect(geometries: dict[str, Geometry]) -> Mistakes:
         by_class = Assignment(geometries[iou_type], protocol.at_threshold(protocol.main_threshold))
         pooled = Assignment(geometries[iou_type], confusion_rules(protocol, iou), pooled=True)
-        least = min(background_overlap(by_class.protocol), *pooled.protocol.least_overlaps, *by_class.protocol.least_overlaps)
+        least = min(
+            background_overlap(by_class.protocol), *pooled.protocol.least_overlaps, *by_class.protocol.least_overlaps
+        )
         pairs = Edges.cat(list(pooled.edges(least)))
         confusions = confuse(pooled, pairs, by_class.detection_ignored.bool(), confidence)
         return Mistakes(*judge(by_class, pooled, pairs), confusions)

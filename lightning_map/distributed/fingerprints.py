@@ -13,7 +13,9 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 def ground_truth_hashes(geometry: Geometry) -> Tensor:
     """`[images]`: 40 bits that are equal for the same ground truth, to the last bit, and 0 for none."""
     instances = geometry.instances
-    words = torch.column_stack([instances.ground_truth.label, (geometry.coordinates()[1].double() + 0.0).view(torch.int64)])
+    words = torch.column_stack(
+        [instances.ground_truth.label, (geometry.coordinates()[1].double() + 0.0).view(torch.int64)]
+    )
     salts = torch.arange(1, words.shape[1] + 1, device=words.device) * _ODD_MULTIPLIER
     return run_sums(_mixed(_mixed(words + salts).sum(1)), instances.gt_starts) & (1 << 40) - 1
 

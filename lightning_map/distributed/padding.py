@@ -45,13 +45,13 @@ def without_padding(seen: SeenImages, ranks: list[np.ndarray]) -> np.ndarray:
 
 def _twins(seen: SeenImages, images: np.ndarray, anchor: int, is_telling: bool) -> np.ndarray:
     """The other images that could be copies of the `anchor`, or its original, and that nothing else explains."""
-    same = images[(seen.ground_truth[images] == seen.ground_truth[anchor]) & (images != anchor)]
+    same: np.ndarray = images[(seen.ground_truth[images] == seen.ground_truth[anchor]) & (images != anchor)]
     distance = np.maximum(seen.distance(same, anchor), _ROUNDING)
     if seen.predictions[anchor].any():
         order = np.argsort(distance)
         nearer, further = distance[order][:-1], distance[order][1:]
         for gap in np.flatnonzero((nearer <= NEAR) & (CLOSER * nearer < further))[:1]:
-            return same[order[: gap + 1]]  # type: ignore[no-any-return]
+            return same[order[: gap + 1]]
     # No image stands out, so all with this ground truth must be twins. That proves little of an empty one.
     has_objects, agree = seen.ground_truth[anchor] != 0, seen.predictions[anchor].any() and (distance <= NEAR).all()
     return same if is_telling and (has_objects or agree) else same[:0]

@@ -52,7 +52,9 @@ def _by_id(seen: SeenImages, images: np.ndarray, findings: Counter[str]) -> np.n
     if len(copies) < max(ranks, len(kept) / 2):
         is_sure = (is_filler | (distance <= NEAR)).all()
     else:  # so many repeats may as well be a still camera's frames, numbered afresh on each rank or in each batch
-        is_sure = (distance <= SAME).all() and (seen.is_varied(kept) or (not len(again) and seen.look_alike(copies, originals)))
+        is_sure = (distance <= SAME).all() and (
+            seen.is_varied(kept) or (not len(again) and seen.look_alike(copies, originals))
+        )
     if not is_sure:
         return None
     is_rerun = ranks == 1 or 2 * len(again) >= len(images)  # padding is seldom half of what a rank has seen
@@ -83,7 +85,7 @@ def _by_sampler(seen: SeenImages) -> np.ndarray | None:
                 return None
             is_real[copies] = False
     dealt = interleaved(seen.by_rank)
-    return dealt[is_real[dealt]]
+    return np.extract(is_real[dealt], dealt)
 
 
 def _distinct_ranks(seen: SeenImages) -> list[np.ndarray]:
@@ -126,7 +128,7 @@ def _repeats_within_ranks(seen: SeenImages, images: np.ndarray) -> tuple[np.ndar
 
 
 def _first_of_each(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first image with each key, by ascending key; the other images; and the first with the key of each of those."""
+    """The first image with each key, by ascending key; the others; and the first with the key of each of those."""
     _, first, number = np.unique(keys, return_index=True, return_inverse=True)
     is_later = first[number] != np.arange(len(keys))
     return images[first], images[is_later], images[first[number[is_later]]]

@@ -48,7 +48,9 @@ class SeenImages:
         """Whether pairs with equal ground truth agree in their predictions, far better than other images do."""
         if not (self.predictions[copies].any() or self.predictions[originals].any()):
             return self.is_varied(originals)
-        gap, spread = (np.quantile(self.distance(others, originals), 0.75) for others in (copies, np.roll(originals, 1)))
+        gap, spread = (
+            np.quantile(self.distance(others, originals), 0.75) for others in (copies, np.roll(originals, 1))
+        )
         return bool(gap <= NEAR and CLOSER * gap < spread)
 
 

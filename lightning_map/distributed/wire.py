@@ -37,7 +37,9 @@ def pack(header: dict[str, Any], tensors: list[Tensor], device: torch.device) ->
         if _is_wide(values):
             low, high = next(extremes)
             own = list(_bytes(values).T[: None if low < 0 else -(-high.bit_length() // 8)])
-        described.append([str(tensor.dtype).removeprefix("torch."), tensor.shape[1:], values.numel(), list(map(len, own))])
+        described.append(
+            [str(tensor.dtype).removeprefix("torch."), tensor.shape[1:], values.numel(), list(map(len, own))]
+        )
         blocks += own
     text = json.dumps(header | {"tensors": described}).encode()
     head = torch.frombuffer(bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text), dtype=torch.uint8)

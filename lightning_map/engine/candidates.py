@@ -51,6 +51,7 @@ class Candidates:
 
         cores = geometry.cores(groups.detection[first:last], least) if least > 1e-6 and self.pairs else None
         if cores is not None:
+            cores = cores.float()
             windows, widest = geometry.windows(ground_truth, region, least)
             windows = _widened(windows, geometry.margin, least)
             if self.pairs > _CROWDED * (last - first):

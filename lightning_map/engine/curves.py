@@ -90,7 +90,7 @@ class _Steps:
         class_cell = pad(class_cell, (0, 1), value=lanes.areas * self.detections)
         #: `[A * K + 1]`: the step before each class's first.
         self.before_class = torch.searchsorted(self.cell, class_cell)
-        is_false = lanes.inside(ordering.excused).view(-1)
+        is_false = lanes.inside(ordering.ignored).view(-1)
         others = count_before(is_false, torch.cat([class_cell, class_cell[:1], self.cell]))
         #: `[A * K + 1]` and `[S]`, in the high half: the other false positives before each class and each step.
         self.others_at_class, self.others = (others << _HALF).split([class_cell.shape[0], self.outcomes.shape[0]])

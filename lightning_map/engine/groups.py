@@ -9,19 +9,19 @@ from operator import eq
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.instances import Instances, Objects
+from lightning_map.inputs.instances import Instances
 from lightning_map.ops import (
     compare,
     find_runs,
     indices_of,
     mask_of,
     order_by_descending,
+    pair_keys,
     rows_at,
     run_bounds,
     run_positions,
     unpermute,
 )
-from lightning_map.ops import number_labels
 from lightning_map.protocols import Protocol
 
 
@@ -33,15 +33,15 @@ class Groups:
     """
 
     def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
-        kinds: list[Objects] = [instances.detections, instances.ground_truth]
-        if instances.checked is not None:
-            kinds += [instances.checked.negative, instances.checked.not_exhaustive]
-        count, (group, *named) = _group_keys(kinds, instances.image_count, pooled)
+        kinds = instances.detections, instances.ground_truth
+        count, (group, gt_group) = instances.image_count, [objects.image for objects in kinds]
+        if not pooled:
+            count, (group, gt_group) = pair_keys([(objects.image, objects.label) for objects in kinds], count)
         most = protocol.max_detections[-1] if protocol.max_detections else 0
         limit = most if instances.most_detections > most else 0  # 0 where no image is full enough for it to cut
 
         group_limit = 0 if protocol.limit_per_image else limit
-        chosen = None if complete else _that_matter(group, torch.cat(named), count, group_limit)
+        chosen = None if complete else _that_matter(group, gt_group, count, group_limit)
         #: `[R]` each: the detection in each row, and the number of its group.
         self.detection = _sorted(instances, group, count, chosen)
         self.group = rows_at(group, self.detection)
@@ -58,28 +58,14 @@ class Groups:
             self.position = unpermute(positions, _sorted(instances, image, instances.image_count, None))
 
         #: `[N]`, if there are any: the detections beyond the cap, which have no rows.
-        self.cut = compare(eq, self.position, limit) if limit and int(self.position.max()) == limit else None
-        if self.cut is not None:
-            kept = indices_of(~rows_at(self.cut, self.detection))
+        self.beyond_limit = compare(eq, self.position, limit) if limit and int(self.position.max()) == limit else None
+        if self.beyond_limit is not None:
+            kept = indices_of(~rows_at(self.beyond_limit, self.detection))
             self.detection, self.group = rows_at(self.detection, kept), rows_at(self.group, kept)
             bounds = run_bounds(self.group)
 
-        #: The first row and the number of rows in the group of each truth, `[G]` each. For a federated data set,
-        #: `checked` has the same for the negative classes and for the classes that are not exhaustive.
-        (self.gt_start, self.gt_count), *self.checked = (find_runs(self.group, bounds, keys) for keys in named)
-
-
-def _group_keys(kinds: list[Objects], images: int, pooled: bool) -> tuple[int, list[Tensor]]:
-    """How many groups there could be, and the group of each object of each kind."""
-    if pooled:
-        return images, [objects.image for objects in kinds]
-    labels, numbers = number_labels(*(objects.label for objects in kinds))
-    count = images * labels.shape[0]
-    dtype = torch.int32 if count < 1 << 31 else torch.int64
-    return count, [
-        number.to(dtype, copy=True).add_(objects.image, alpha=labels.shape[0])
-        for objects, number in zip(kinds, numbers, strict=True)
-    ]
+        #: `[G]` each: the first row and the number of rows in the group of each ground truth.
+        self.gt_start, self.gt_count = find_runs(self.group, bounds, gt_group)
 
 
 def _that_matter(group: Tensor, named: Tensor, count: int, limit: int) -> Tensor:

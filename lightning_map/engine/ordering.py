@@ -17,12 +17,12 @@ from lightning_map.ops import (
     expand_ranges,
     in_each_row,
     indices_of,
+    number_labels,
     offsets,
     order_by_descending,
     owners,
     rows_at,
 )
-from lightning_map.ops import number_labels
 from lightning_map.protocols import Protocol
 
 
@@ -33,9 +33,9 @@ class Ordering:
     #: `[K]` labels seen on either side, ascending, and the `[K + 1]` places at which their detections start.
     classes: Tensor
     class_starts: Tensor
-    #: `[N]` each: the detection at each place, and its `excused`.
+    #: `[N]` each: the detection at each place, and its `ignored`.
     order: Tensor
-    excused: Tensor
+    ignored: Tensor
     #: `[M]` each: the ascending places of the detections that match, and their records.
     place: Tensor
     matches: MatchRecords
@@ -51,15 +51,15 @@ class Ordering:
         seen = indices_of(is_seen)
 
         order = order_by_descending(detections.score, found, labels.shape[0])
-        excused = rows_at(detections.excused, order)
-        place = indices_of(compare(eq, excused, MATCHED))
+        ignored = rows_at(detections.ignored, order)
+        place = indices_of(compare(eq, ignored, MATCHED))
         return cls(
             records,
             Lanes(protocol, records.device),
             classes=rows_at(labels, seen),
             class_starts=offsets(rows_at(counts, seen)),
             order=order,
-            excused=excused,
+            ignored=ignored,
             place=place,
             matches=records.matches.at(count_before(detections.matched, rows_at(order, place))),
             gt_class=rows_at(offsets(is_seen), true),
@@ -89,7 +89,7 @@ class Ordering:
             records=replace(self.records, ground_truth=self.records.ground_truth.at(gt)),
             class_starts=rows_at(first_copy, self.class_starts),
             order=rows_at(self.order, original),
-            excused=rows_at(self.excused, original),
+            ignored=rows_at(self.ignored, original),
             place=place,
             matches=self.matches.at(match),
             gt_class=rows_at(self.gt_class, gt),

@@ -1,5 +1,6 @@
 """The full matrix of overlaps in every group, for the extended summary."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.pairs import Edges
-from lightning_map.engine.records import ImageRows
+from lightning_map.inputs.instances import ImageRows
 from lightning_map.ops import indices_of, rows_at, sort_keys
 
 Matrices = dict[tuple[int, int], Tensor | list[float]]
@@ -24,11 +25,12 @@ class Overlaps(ImageRows):
     @classmethod
     def of(cls, assignment: Assignment) -> "Overlaps":
         ground_truth = assignment.instances.ground_truth
-        edges = Edges.cat(list(assignment.edges(0.0, with_broken=True)))
+        edges = Edges.cat(list(assignment.edges(-math.inf, with_unmatchable=True)))
         edges = edges.at(sort_keys(edges.row)[1])
         label = rows_at(assignment.labels_of(ground_truth), edges.gt)
         width = rows_at(edges.row.bincount(), edges.row)
-        return cls(rows_at(ground_truth.image, edges.gt), label, width, edges.overlap.float())
+        overlap = -edges.overlap if assignment.protocol.by_distance else edges.overlap
+        return cls(rows_at(ground_truth.image, edges.gt), label, width, overlap.float())
 
     def matrices(self, images: int, labels: list[int], device: torch.device) -> Matrices:
         """As pycocotools has them: by `(image, label)`, with an empty list where either side has no objects."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_map.engine.candidates import Candidates
 from lightning_map.engine.groups import Groups
-from lightning_map.geometry import Geometry
+from lightning_map.geometry import Geometry, Pairs
 from lightning_map.ops import Table, chunk_size, compare, order_by, rows_at
 
 MAX_PAIRS = 10**10
@@ -27,23 +27,29 @@ class Edges(Table):
 
 
 def find_edges(
-    groups: Groups, geometry: Geometry, image: Tensor, usable: Tensor, region: Tensor, least: float
+    groups: Groups, geometry: Geometry, dropped: Tensor | None, is_region: Tensor, least: float
 ) -> Iterator[Edges]:
     """The edges with an overlap of `least` or more, for some whole images at a time, and at least once.
 
-    For each of the `G` truths, `image` is its image, `usable` says whether it takes part, and `region` whether it is
-    measured by the detection's share.
+    `dropped` `[G]` is the ground truth that takes no part, and `is_region` `[G]` is as in `Pairs`.
     """
-    size, count, found = max(1, chunk_size(image) // 4), groups.gt_count * usable, 0
+    image, count = (
+        geometry.instances.ground_truth.image,
+        groups.gt_count if dropped is None else groups.gt_count * ~dropped,
+    )
+    size, found = max(1, chunk_size(image) // 4), 0
     cuts = [0, image.shape[0]]
     if image.shape[0] > size:
         cuts = sorted({*cuts, *torch.searchsorted(image, image[::size].contiguous()).tolist()})
     for first, last in pairwise(cuts):
         ground_truth, parts = slice(first, last), []
-        candidates = Candidates(groups, geometry, least, ground_truth, count[ground_truth], region[ground_truth])
+        candidates = Candidates(groups, geometry, least, ground_truth, count[ground_truth], is_region[ground_truth])
         _check_size(candidates.pairs, MAX_PAIRS, "to compare")
         for row, gt in candidates:
-            overlap = geometry.overlap(rows_at(groups.detection, row), gt, rows_at(region, gt), least)
+            overlap = geometry.overlap(
+                Pairs(rows_at(groups.detection, row), gt, rows_at(is_region, gt), least)
+            ).double()
+            overlap = -overlap if geometry.is_distance else overlap
             parts.append(Edges(row, gt, overlap).filter(compare(ge, overlap, least)))
             found += len(parts[-1])
             _check_size(found, MAX_EDGES, "that overlap")

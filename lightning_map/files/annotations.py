@@ -17,9 +17,8 @@ class ImageInfo:
     stem: str | None = None
     #: Height and width.
     size: tuple[float, float] | None = None
-    #: LVIS's lists of category ids.
-    negative: list[int] | None = None
-    not_exhaustive: list[int] = field(default_factory=list)
+    #: What a target would say of the whole image, such as LVIS's `neg_category_ids`.
+    fields: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -37,7 +36,7 @@ class Annotations:
     #: `[n]` class numbers, and the names of those that have one.
     label: np.ndarray
     names: dict[int, str]
-    #: `[n, 4]` `xywh` or `[n, 8]` corners, float64. Zeros where a record has no box.
+    #: `[n, 4]` `xywh` or `[n, 8]` corners, float64. NaN where a record has no box.
     boxes: np.ndarray
     #: Where an object is written, such as "labels/7.txt, line 3".
     locate: Callable[[int], str]

@@ -1,9 +1,10 @@
 """COCO and LVIS JSON: annotation files, and results as a list or in an annotation file's layout."""
 
 import codecs
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
@@ -14,10 +15,12 @@ import numpy as np
 
 from lightning_map.files.annotations import Annotations, ImageInfo, refuse
 from lightning_map.files.disk import read_bytes
+from lightning_map.inputs.fields import Field, Layout
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+_CLASS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _Box = tuple[float, float, float, float]
-_NO_BOX = (0.0, 0.0, 0.0, 0.0)
+_NO_BOX = (math.nan,) * 4
 
 
 class _Image(msgspec.Struct):
@@ -27,7 +30,7 @@ class _Image(msgspec.Struct):
     height: float | None = None
     width: float | None = None
     neg_category_ids: list[_Integer] | None = None
-    not_exhaustive_category_ids: list[_Integer] = []
+    not_exhaustive_category_ids: list[_Integer] | None = None
 
 
 class _Category(msgspec.Struct):
@@ -40,9 +43,11 @@ class _RawRecords(msgspec.Struct):
     annotations: list[msgspec.Raw] = []
 
 
-def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_count: int) -> Annotations:
+def read_coco(path: Path, is_truth: bool, layout: Layout) -> Annotations:
+    """Reads the fields that the `layout` asks for."""
+    wanted = layout.target if is_truth else layout.preds
     data = read_bytes(path).removeprefix(codecs.BOM_UTF8)
-    record = _record_type(is_truth, iou_types)
+    record = _record_type(is_truth, wanted)
     whole = msgspec.defstruct(
         "File",
         [("images", list[_Image]), ("annotations", list[record], []), ("categories", list[_Category], [])],  # type: ignore[valid-type]
@@ -78,7 +83,7 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
 
     categories = [] if is_list else content.categories
     boxes: Iterable[Sequence[float]] = map(attrgetter("bbox"), records)
-    if "bbox" not in iou_types:
+    if wanted["boxes"].default is not None:
         boxes = [box if box and len(box) == 4 else _NO_BOX for box in boxes]
     annotations = Annotations(
         path,
@@ -100,9 +105,10 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
         annotations.columns |= {"iscrowd": column("iscrowd", bool), "difficult": column("ignore", bool)}
     else:
         annotations.columns["scores"] = column("score", np.float64)
-    if "segm" in iou_types:
+    if "masks" in wanted:
         annotations.masks = list(map(attrgetter("segmentation"), records))
-    if "keypoints" in iou_types:
+    if "keypoints" in wanted:
+        keypoint_count = wanted["keypoints"].shape[0]
         points = list(map(attrgetter("keypoints"), records))
         problem = f"'keypoints' must be {keypoint_count} x 3 numbers; another skeleton needs its own sigmas"
         annotations.refuse(np.fromiter(map(len, points), np.int64) != 3 * keypoint_count, problem)
@@ -111,10 +117,10 @@ def read_coco(path: Path, is_truth: bool, iou_types: Collection[str], keypoint_c
     return annotations
 
 
-def _record_type(is_truth: bool, iou_types: Collection[str]) -> Any:
+def _record_type(is_truth: bool, wanted: dict[str, Field]) -> Any:
     """A type with just the fields that are needed, so that the decoder skips the rest."""
     fields: list[Any] = [("image_id", _Integer | str), ("category_id", _Integer)]
-    if "bbox" in iou_types or (is_truth and "keypoints" in iou_types):
+    if wanted["boxes"].default is None:
         fields.append(("bbox", _Box))
     else:
         fields.append(("bbox", list[float] | None, None))
@@ -122,22 +128,17 @@ def _record_type(is_truth: bool, iou_types: Collection[str]) -> Any:
         fields += [("area", float | None, None), ("iscrowd", bool | int | None, 0), ("ignore", bool | int | None, 0)]
     else:
         fields += [("score", float), ("file_name", str | None, None)]
-    if "segm" in iou_types:
+    if "masks" in wanted:
         fields.append(("segmentation", list[list[float]] | dict[str, Any]))
-    if "keypoints" in iou_types:
+    if "keypoints" in wanted:
         fields.append(("keypoints", list[float]))
     return msgspec.defstruct("Record", fields, kw_only=True, gc=False)
 
 
 def _info(image: _Image) -> ImageInfo:
     size = (image.height, image.width) if image.height and image.width else None
-    return ImageInfo(
-        image.id,
-        _stem(image.file_name or image.coco_url),
-        size,
-        image.neg_category_ids,
-        image.not_exhaustive_category_ids,
-    )
+    lists = {key: labels for key in _CLASS_LISTS if (labels := getattr(image, key)) is not None}
+    return ImageInfo(image.id, _stem(image.file_name or image.coco_url), size, lists)
 
 
 def _stem(file_name: str | None) -> str | None:

@@ -1,35 +1,49 @@
 """From a path of truths and paths of predictions to the state that `update` would have built."""
 
 import math
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from lightning_map.engine.pipeline import Job, examine
 from lightning_map.files.annotations import Annotations, ImageInfo, refuse
 from lightning_map.files.classes import Evidence, join_classes
 from lightning_map.files.images import has_integer_ids, join_images, scale_to_pixels
 from lightning_map.files.segmentations import encode_masks
 from lightning_map.files.sources import AnyPath, FileOptions, read_ground_truth, read_predictions
-from lightning_map.inputs.batch import Batch, as_state, read_batch
-from lightning_map.inputs.columns import on_host
+from lightning_map.inputs.batch import Batch, Rows
+from lightning_map.inputs.columns import Column, on_host
+from lightning_map.inputs.fields import Layout
+from lightning_map.inputs.image_ids import as_array
+from lightning_map.inputs.sides import PerImage
+from lightning_map.inputs.state import State
 from lightning_map.settings import Settings
 
-_EVIDENCE_TRUTHS = 2000
+_EVIDENCE_OBJECTS = 2000
+
+#: Matches the objects of a state without regard to class, and counts which labels meet.
+Witness = Callable[[State, Settings], Evidence]
 
 
 @dataclass(frozen=True)
 class Loaded:
     settings: Settings
-    images: list[ImageInfo]
-    #: One for each path of predictions, on the CPU.
-    batches: list[Batch]
+    #: `[images]`: their integer ids if all have one, and else their names.
+    image_ids: np.ndarray
+    #: One for each path of predictions, on the CPU, with the images in the order that breaks ties.
+    states: list[State]
 
 
-def load(truth: AnyPath, predictions: list[AnyPath], options: FileOptions, settings: Settings, by_file: bool) -> Loaded:
+def load(
+    truth: AnyPath,
+    predictions: list[AnyPath],
+    options: FileOptions,
+    settings: Settings,
+    witness: Witness,
+    by_file: bool,
+) -> Loaded:
     """The returned settings add what the files say. With `by_file`, an LVIS file chooses its own protocol."""
     try:
         ground_truth = read_ground_truth(Path(truth), options, settings)
@@ -40,11 +54,11 @@ def load(truth: AnyPath, predictions: list[AnyPath], options: FileOptions, setti
     except OSError as error:
         refuse(error.filename or truth, f"cannot be read: {error.strerror}")
 
-    if by_file and any(image.negative is not None for image in images):
+    if by_file and any("neg_category_ids" in image.fields for image in images):
         settings = replace(settings, protocol="lvis")
     settings = replace(settings, box_format=_agree_on_shape(ground_truth, sides))
     if not in_pixels:
-        rules = settings.rules["bbox"]
+        rules = next(iter(settings.scoring.protocols.values()))
         if rules.arithmetic == "voc":
             refuse(
                 truth, f"has normalised boxes, but {rules.name} adds a pixel to each side; give the folder of images"
@@ -52,12 +66,13 @@ def load(truth: AnyPath, predictions: list[AnyPath], options: FileOptions, setti
         settings = replace(settings, area_ranges={area.name: (math.inf, math.inf) for area in rules.area_ranges[1:]})
 
     for side in sides:
-        evidence = Evidence() if side.spells_classes else _evidence(ground_truth, side, images, settings)
+        evidence = Evidence() if side.spells_classes else witness(*_sample(ground_truth, side, images, settings))
         join_classes(ground_truth, side, evidence, is_stated=options.prediction_names is not None)
-    settings = replace(settings, class_names=ground_truth.names | settings.names)
-    if settings.federated and settings.class_frequencies is None:
+    settings = replace(settings, class_names=ground_truth.names | settings.scoring.class_names)
+    if settings.scoring.class_frequencies is not None and settings.class_frequencies is None:
         settings = replace(settings, class_frequencies=ground_truth.frequencies)
-    return Loaded(settings, images, [_batch(ground_truth, side, images, settings) for side in sides])
+    ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else [image.name for image in images])
+    return Loaded(settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides])
 
 
 def _check_ground_truth(ground_truth: Annotations) -> None:
@@ -84,48 +99,45 @@ def _agree_on_shape(ground_truth: Annotations, sides: list[Annotations]) -> str:
     return "xyxyxyxy" if 8 in widths else "xywh"
 
 
-def _evidence(ground_truth: Annotations, side: Annotations, images: list[ImageInfo], settings: Settings) -> Evidence:
-    """Match the most confident predictions of some images to their truths, without regard to class."""
+def _sample(
+    ground_truth: Annotations, side: Annotations, images: list[ImageInfo], settings: Settings
+) -> tuple[State, Settings]:
+    """The ground truth and the most confident predictions of some images, under plain settings."""
     sampled = np.zeros(len(images) + 1, dtype=bool)  # the last is for the objects of image -1
-    sampled[: -1 : len(ground_truth.image) // _EVIDENCE_TRUTHS + 1] = True
+    sampled[: -1 : len(ground_truth.image) // _EVIDENCE_OBJECTS + 1] = True
     true, found = (np.flatnonzero(sampled[objects.image]) for objects in (ground_truth, side))
     found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: 5 * len(true)]])
-    plain = Settings(settings.box_format, next(iter(settings.rules)), keypoint_sigmas=settings.sigmas)
-    state = as_state(_batch(ground_truth, side, images, plain, (found, true)))
-    confusions = examine(Job(state, plain, torch.device("cpu")), None, -math.inf, 0.5).confusions
-    return Counter((predicted, true) for predicted, true in confusions.labels[confusions.present.all(1)].tolist())
+    plain = Settings(
+        settings.box_format, next(iter(settings.geometries.values())), keypoint_sigmas=settings.keypoint_sigmas
+    )
+    return _state(ground_truth, side, images, plain.layout, (found, true)), plain
 
 
-def _batch(
+def _state(
     ground_truth: Annotations,
     side: Annotations,
     images: list[ImageInfo],
-    settings: Settings,
+    layout: Layout,
     chosen: tuple[np.ndarray, np.ndarray] | None = None,
-) -> Batch:
-    """The state of all objects in the evaluated images, or of the `chosen` predictions and truths."""
-    batch, sizes = read_batch([], [], settings), [image.size for image in images]
-    found, true = chosen or (np.flatnonzero(side.image >= 0), np.flatnonzero(ground_truth.image >= 0))
-    counts = {}
-    for prefix, objects, rows in (("target", ground_truth, true), ("pred", side, found)):
+) -> State:
+    """Of all objects in the evaluated images, or of the `chosen` predictions and ground truth."""
+    sizes = [image.size for image in images]
+
+    def rows_of(objects: Annotations, rows: np.ndarray) -> Rows:
         rows = rows[np.argsort(objects.image[rows], kind="stable")]
-        counts[prefix] = np.bincount(objects.image[rows], minlength=len(images))
-        for name, values in {"labels": objects.label, "boxes": objects.boxes, **objects.columns}.items():
-            batch[f"{prefix}_{name}"] = torch.from_numpy(values.take(rows, axis=0))
-        if "segm" in settings.rules:
-            masks = encode_masks(objects, rows, objects.image[rows], sizes)
-            batch |= {f"{prefix}_mask_changes": masks.changes, f"{prefix}_mask_counts": masks.counts}
-    batch["counts"] = torch.from_numpy(np.stack([counts["pred"], counts["target"]], 1)).view(-1)
-    if has_integer_ids(images):
-        batch["image_id"] = on_host([image.id for image in images])
-    if "segm" in settings.rules:
-        batch["mask_sizes"] = on_host([size or (0, 0) for size in sizes]).reshape(-1, 2)
-        batch["pred_area"] = batch["pred_boxes"][:, 2:].prod(1)
-    if settings.federated:
-        lists = [(image.negative or [], image.not_exhaustive, image.negative is not None) for image in images]
-        batch["listed_counts"] = on_host([(len(neg), len(partial), given) for neg, partial, given in lists]).reshape(
-            -1, 3
-        )
-        batch["neg_category_ids"] = on_host([label for negative, _, _ in lists for label in negative])
-        batch["not_exhaustive_category_ids"] = on_host([label for _, partial, _ in lists for label in partial])
-    return batch
+        given = {"labels": objects.label, "boxes": objects.boxes, **objects.columns}
+        columns: dict[str, Column] = {key: torch.from_numpy(values.take(rows, axis=0)) for key, values in given.items()}
+        if "masks" in layout.target:
+            columns["masks"] = encode_masks(objects, rows, objects.image[rows], sizes)
+            columns["result_area"] = torch.from_numpy(objects.boxes[rows, 2:].prod(1))
+        return Rows(np.bincount(objects.image[rows], minlength=len(images)).tolist(), columns)
+
+    found, true = chosen or (np.flatnonzero(side.image >= 0), np.flatnonzero(ground_truth.image >= 0))
+    target, preds = rows_of(ground_truth, true), rows_of(side, found)
+    described: dict[str, Column] = {}
+    if "masks" in layout.target:
+        described["mask_sizes"] = on_host([size or (0, 0) for size in sizes]).reshape(-1, 2)
+    if unread := layout.image.keys() - described.keys():
+        listed = PerImage("target", [{"image_id": 0} | image.fields for image in images], layout.image_keys)
+        described |= {key: column for key in unread if (column := layout.image[key].read(listed, listed)) is not None}
+    return State(layout, [Batch(preds, target, described, [])], may_be_padded=False)

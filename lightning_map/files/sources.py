@@ -40,7 +40,7 @@ class FileOptions:
 def read_ground_truth(path: Path, options: FileOptions, settings: Settings) -> Annotations:
     kind = _file_kind(path, options.truth_format, settings)
     if kind == "coco":
-        ground_truth = read_coco(path, True, settings.rules, len(settings.sigmas))
+        ground_truth = read_coco(path, True, settings.layout)
     elif path.is_file() and path.suffix.lower() in datasets.YAML_SUFFIXES:
         ground_truth = _read_split(path, options.split)
     else:
@@ -64,7 +64,7 @@ def read_ground_truth(path: Path, options: FileOptions, settings: Settings) -> A
 def read_predictions(path: Path, options: FileOptions, settings: Settings, ground_truth: Annotations) -> Annotations:
     kind = _file_kind(path, options.prediction_format, settings)
     if kind == "coco":
-        predictions = read_coco(path, False, settings.rules, len(settings.sigmas))
+        predictions = read_coco(path, False, settings.layout)
     else:
         folder, files = _label_files(path, (".txt",))
         if not files and any(not entry.name.startswith(".") for entry in folder.iterdir()):
@@ -87,8 +87,11 @@ def _file_kind(path: Path, given: str | None, settings: Settings) -> str | None:
     if not path.exists():
         refuse(path, "does not exist")
     kind = given or ("coco" if path.is_file() and path.suffix.lower() == ".json" else None)
-    if kind != "coco" and list(settings.rules) != ["bbox"]:
+    shapes = {field.key for field in settings.layout.shapes if field.default is None and field.of != "image"}
+    if kind != "coco" and shapes != {"boxes"}:
         refuse(path, "can give only boxes: masks and keypoints are read from COCO JSON")
+    if unknown := shapes - {"boxes", "masks", "keypoints"}:
+        refuse(path, f"cannot give the field {unknown.pop()!r}, which the IoU type needs")
     return kind
 
 

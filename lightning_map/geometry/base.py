@@ -103,7 +103,7 @@ class Geometry(ABC):
         return None
 
     def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        """For `cores`: `[n, 4]` corners of each ground truth's window, and how wide `[n]` a core that matters can be."""
+        """For `cores`: `[n, 4]` corners of each ground truth's window, and how wide `[n]` a matching core can be."""
         raise NotImplementedError(f"{type(self).__name__} has `cores`, so it needs `windows` too")
 
     @cached_property

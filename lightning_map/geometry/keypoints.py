@@ -30,7 +30,9 @@ class _KeypointField(Field):
         try:
             return super().read(side, other)
         except ValueError as error:
-            hint = f"Each of {self.shape[0]} keypoints is (x, y, visibility); for another skeleton pass `keypoint_sigmas`"
+            hint = (
+                f"Each of {self.shape[0]} keypoints is (x, y, visibility); for another skeleton pass `keypoint_sigmas`"
+            )
             raise ValueError(f"{error}. {hint}") from None
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.iou import YOLO_EPSILON, could_reach, iou
-from lightning_map.inputs.fields import Field
 from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken, load_boxes
 from lightning_map.geometry.corners import middles
+from lightning_map.geometry.iou import YOLO_EPSILON, could_reach, iou
+from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import chunk_size, indices_of, rows_at
 from lightning_map.protocols import Protocol

@@ -17,17 +17,17 @@ from torch.nn.functional import pad
 
 from lightning_map.inputs.columns import Ragged
 from lightning_map.ops import (
-    constant,
-    repeat_each,
-    run_lengths,
     chunk_size,
+    constant,
     expand_ranges,
     indices_of,
     narrowest,
     offsets,
     order_by,
     owners,
+    repeat_each,
     rows_at,
+    run_lengths,
     run_sums,
     sort_keys,
     split_runs,
@@ -91,7 +91,8 @@ def _rows_of_all(parts: list[Tensor], index: Tensor) -> Tensor:
         return rows_at(parts[0], index)
     starts = [0, *accumulate(map(len, parts))]
     cuts = torch.searchsorted(index, constant(starts, index.dtype, index.device)).tolist()
-    index = index - repeat_each(*constant([starts[:-1], np.diff(cuts).tolist()], index.dtype, index.device), cuts[-1])
+    firsts, counts = constant([starts[:-1], np.diff(cuts).tolist()], index.dtype, index.device)
+    index = index - repeat_each(firsts, counts, cuts[-1])
     rows = parts[0].new_empty(index.shape[0], parts[0].shape[1])
     for part, (start, end) in zip(parts, pairwise(cuts), strict=True):
         torch.index_select(part, 0, index[start:end], out=rows[start:end])

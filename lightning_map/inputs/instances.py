@@ -94,7 +94,9 @@ class Instances:
         name = f" (image_id {self.image_ids.tolist()[image]!r})" if len(self.image_ids) == self.image_count else ""
         raise ValueError(f"In image {image}{name}, the target {values[first].tolist()} {problem}")
 
-    def _objects(self, rows: Rows, fields: dict[str, Field], shapes: tuple[Field, ...]) -> tuple[Columns, Tensor, Tensor]:
+    def _objects(
+        self, rows: Rows, fields: dict[str, Field], shapes: tuple[Field, ...]
+    ) -> tuple[Columns, Tensor, Tensor]:
         """The real objects' columns, the image `[n]` of each, and where `[images + 1]` each image's start."""
         counts = moved(on_host(rows.counts), self.device)
         image, starts, columns = owners(counts.int(), sum(rows.counts)), offsets(counts), rows.columns

@@ -26,7 +26,7 @@ _dtype_of = attrgetter("dtype")
 
 
 class Side(ABC):
-    """`name` is `"preds"` or `"target"`. `labels` `[n]` are those of all objects, and `counts` how many each image has."""
+    """`name` is `"preds"` or `"target"`. `labels` `[n]` are of all objects, and each image has `counts` of them."""
 
     name: str
     labels: Tensor

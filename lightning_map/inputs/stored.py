@@ -114,5 +114,7 @@ def _from_version_1(stored: Mapping[str, Any], layout: Layout) -> dict[str, list
         columns["pred_boxes"] = [
             part.double().where(part.any(-1, keepdim=True), torch.nan) for part in columns["pred_boxes"]
         ]
-    optional = [prefix + field.key for prefix, fields in _groups(layout) for field in fields if field.default is not None]
+    optional = [
+        prefix + field.key for prefix, fields in _groups(layout) for field in fields if field.default is not None
+    ]
     return {name: [EMPTY] * len(columns.get("counts", ())) for name in optional} | columns

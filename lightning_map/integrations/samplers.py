@@ -1,104 +1,48 @@
-"""Replay a trainer's samplers, to find the images that only even out the ranks."""
+"""Ask a trainer's samplers which of a rank's images only even out the ranks."""
 
-import math
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
-from itertools import islice
-from numbers import Integral
+from collections.abc import Mapping, Sized
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_map.distributed.repeats import Replay
-from lightning_map.inputs.columns import on_host
+from lightning_map.distributed.seen import Spans
 
 
-def epoch_loaders(trainer: Any) -> list[tuple[Any, float]]:
-    """The loaders of the running stage, each with its number of batches."""
-    if trainer.testing:
-        loaders, batches = trainer.test_dataloaders, trainer.num_test_batches
-    elif trainer.training:
-        # `max_steps` can end an epoch early.
-        loaders, batches = trainer.train_dataloader, [trainer.fit_loop.epoch_loop.batch_progress.current.ready]
-    else:
-        loaders, batches = trainer.val_dataloaders, trainer.num_val_batches
-    flat = _flatten(loaders)
-    return list(zip(flat if len(flat) == len(batches) else [None] * len(batches), batches, strict=True))
+def epoch_loaders(trainer: Any) -> list[Any]:
+    """The loaders of the running stage. In training, all count as one, since their batches come together."""
+    if trainer.training:
+        return [trainer.train_dataloader]
+    return _flatten(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
 
 
-def replay_samplers(trainer: Any, dataloader_idx: int | None) -> Replay | None:
-    """What this rank was dealt in this epoch, by one loader or by all; `None` if that cannot be known."""
-    if trainer.sanity_checking:
-        return None
+def announced_padding(trainer: Any, dataloader_idx: int | None, images: int) -> Spans | None:
+    """Where the padding is among this rank's `images`, if they are just what one loader, or all, dealt to it."""
     loaders = epoch_loaders(trainer)
-    samples: list[int] = []
-    padding: list[bool] = []
-    is_guess = False
-    for number, (loader, batches) in enumerate(loaders):
-        if dataloader_idx not in (None, number):
-            continue
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or math.isinf(batches):
-            continue
-        sampler = _distributed_sampler(loader)
-        # A random sampler must draw the same both times, and leave the training run as it would have been.
-        with _generators_restored(loader):
-            dealt = _dealt(loader, int(batches))
-        with _generators_restored(loader):
-            extra = dealt[-1:] if sampler is None else _padding_of(sampler, dealt)
-        if not all(isinstance(index, Integral) for index in dealt):
-            continue
-        is_guess |= sampler is None
-        flags = [False] * len(dealt)
-        if extra:
-            flags[len(dealt) - 1 - dealt[::-1].index(extra[0])] = True
-        samples += [int(index) * len(loaders) + number for index in dealt]
-        padding += flags
-    return Replay(on_host(samples), on_host(padding).bool(), is_guess)
+    sources = [loaders if dataloader_idx is None else loaders[dataloader_idx : dataloader_idx + 1]]
+    if trainer.training and trainer.val_dataloaders is not None:  # a training hook may log what validation collected
+        sources.append(_flatten(trainer.val_dataloaders))
+    fitting = [spans for source in sources if (spans := _padding(source, images, trainer.world_size)) is not None]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _padding(loaders: list[Any], images: int, world_size: int) -> Spans | None:
+    spans, start = [], 0
+    for loader in loaders:
+        batches = getattr(loader, "batch_sampler", None)
+        samplers = [getattr(loader, "sampler", None), *getattr(batches, "__dict__", {}).values()]
+        sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+        if sampler is None or sampler.num_replicas != world_size or not isinstance(sampler.dataset, Sized):
+            return None
+        end = start + len(sampler)
+        if (len(sampler) - 1) * world_size + sampler.rank >= len(sampler.dataset):
+            keeps_order = batches is None or type(batches).__iter__ is BatchSampler.__iter__
+            spans.append((end - 1 if keeps_order else start, end))
+        start = end
+    return spans if start == images else None
 
 
 def _flatten(loaders: Any) -> list[Any]:
     if isinstance(loaders, (Mapping, list, tuple)):
-        return [
-            leaf for item in (loaders.values() if isinstance(loaders, Mapping) else loaders) for leaf in _flatten(item)
-        ]
+        items = loaders.values() if isinstance(loaders, Mapping) else loaders
+        return [leaf for item in items for leaf in _flatten(item)]
     return [loaders]
-
-
-@contextmanager
-def _generators_restored(loader: DataLoader[Any]) -> Iterator[None]:
-    samplers = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-    samplers += [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]  # Lightning's
-    own = [getattr(sampler, "generator", None) for sampler in samplers]
-    generators = [torch.default_generator, *(item for item in own if isinstance(item, torch.Generator))]
-    states = [generator.get_state() for generator in generators]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
-def _dealt(loader: DataLoader[Any], batches: int) -> list[Any]:
-    # With a batch sampler, `loader.sampler` can be a dummy.
-    source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return [index for batch in islice(source, batches) for index in (batch if isinstance(batch, Iterable) else [batch])]
-
-
-def _distributed_sampler(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
-    candidates = [loader.sampler, *getattr(loader.batch_sampler, "__dict__", {}).values()]
-    return next((candidate for candidate in candidates if isinstance(candidate, DistributedSampler)), None)
-
-
-def _padding_of(sampler: DistributedSampler[Any], dealt: list[Any]) -> list[Any]:
-    """The one index, if any, that the sampler added to this rank's share, provided that the loader got to it."""
-    size = len(sampler.dataset) if isinstance(sampler.dataset, Sized) else math.inf
-    if (len(sampler) - 1) * sampler.num_replicas + sampler.rank < size:
-        return []
-    share = list(sampler)
-    return share[-1:] if share and dealt.count(share[-1]) == share.count(share[-1]) else []

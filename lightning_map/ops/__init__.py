@@ -1,7 +1,6 @@
 """Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device."""
 
 from lightning_map.ops.devices import CPU, constant, moved, working_device
-from lightning_map.ops.labels import distinct_labels, is_among, number_labels, pair_keys
 from lightning_map.ops.kernels import (
     allocate,
     chunk_size,
@@ -13,6 +12,7 @@ from lightning_map.ops.kernels import (
     rows_at,
     unpermute,
 )
+from lightning_map.ops.labels import distinct_labels, is_among, number_labels, pair_keys
 from lightning_map.ops.runs import (
     count_before,
     earlier_bits,
@@ -23,43 +23,53 @@ from lightning_map.ops.runs import (
     owners,
     ranges,
     run_bounds,
-    segment_sums,
     run_lengths,
     run_positions,
     run_starts,
     run_sums,
+    segment_sums,
     split_runs,
 )
 from lightning_map.ops.sorting import narrowest, order_by, order_by_descending, ordered_bits, sort_keys
 from lightning_map.ops.table import Table
 
-__all__ = ["segment_sums","run_lengths","CPU","constant","moved","working_device","distinct_labels","is_among","number_labels","pair_keys",
+__all__ = [
+    "CPU",
     "Table",
     "allocate",
     "chunk_size",
     "compare",
+    "constant",
     "count_before",
     "count_reached",
+    "distinct_labels",
     "earlier_bits",
     "expand_ranges",
     "find_runs",
     "in_each_row",
     "indices_of",
+    "is_among",
     "mask_of",
+    "moved",
     "narrowest",
+    "number_labels",
     "offsets",
     "order_by",
     "order_by_descending",
     "ordered_bits",
     "owners",
+    "pair_keys",
     "ranges",
     "repeat_each",
     "rows_at",
     "run_bounds",
+    "run_lengths",
     "run_positions",
     "run_starts",
     "run_sums",
+    "segment_sums",
     "sort_keys",
     "split_runs",
     "unpermute",
+    "working_device",
 ]

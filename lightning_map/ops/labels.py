@@ -30,7 +30,7 @@ def distinct_labels(*columns: Tensor) -> Tensor:
 
 
 def pair_keys(pairs: Sequence[tuple[Tensor, Tensor]], images: int) -> tuple[int, list[Tensor]]:
-    """A bound, and for each `(image, label)` of columns, keys below it that ascend with the image and then the label."""
+    """A bound, and for each pair of columns `(image, label)`, keys below it that ascend by image and then label."""
     labels, numbers = number_labels(*(label for _, label in pairs))
     bound = images * labels.shape[0]
     dtype = torch.int32 if bound < 1 << 31 else torch.int64

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_map.analysis.errors import error_costs, error_counts
-from lightning_map.engine.pipeline import Examination
-from lightning_map.ops import indices_of, rows_at
-from lightning_map.ops import distinct_labels
+from lightning_map.analysis.examination import Examination
+from lightning_map.inputs.image_ids import shown_ids
+from lightning_map.ops import distinct_labels, indices_of, rows_at
 from lightning_map.results import plots
 from lightning_map.results.report_table import ap_name
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json
@@ -33,30 +33,30 @@ _MEANINGS = {
 class Diagnosis(Tabulated):
     """Error types and their cost, the confusion matrix, and the worst images."""
 
-    def __init__(self, examination: Examination, image_names: list[str] | None = None) -> None:
-        self._image_names = image_names
-        verdicts, ground_truth, settings = examination.verdicts, examination.ground_truth, examination.settings
-        rules = settings.rules[examination.iou_type]
+    def __init__(self, examination: Examination) -> None:
+        mistakes, scoring = examination.mistakes, examination.scoring
+        verdicts, ground_truth = mistakes.detections, mistakes.ground_truth.filter(mistakes.ground_truth.counted)
+        rules = scoring.protocols[examination.iou_type]
         self._rules = rules.at_threshold(rules.main_threshold)
         self.iou_type = examination.iou_type
         #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
         self.confidence, self.iou = examination.confidence, examination.iou
         #: `[K]`: the labels of the detections and of the truths that count, ascending.
         self.classes = distinct_labels(verdicts.label, ground_truth.label)
-        self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
+        self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
 
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
         self.baseline, self.error_cost = error_costs(verdicts, ground_truth, self._rules)
         self.error_counts = error_counts(verdicts, ground_truth)
-        self._cells, self._cell_counts = examination.confusions.cells(self.classes)
+        self._cells, self._cell_counts = mistakes.confusions.cells(self.classes)
 
         #: `[images]`: their ids, or their positions where ids do not identify them.
-        self.image_ids = examination.image_ids
+        self.image_ids = shown_ids(examination.image_ids, self.classes.device)
         kept = verdicts.counted & (verdicts.score >= self.confidence)
         found, positives, counted = (
             image.bincount(minlength=self.image_ids.shape[0])
             for image in (
-                rows_at(verdicts.image, indices_of(kept & verdicts.hit)),
+                rows_at(verdicts.image, indices_of(kept & verdicts.is_tp)),
                 rows_at(verdicts.image, indices_of(kept)),
                 ground_truth.image,
             )
@@ -82,10 +82,8 @@ class Diagnosis(Tabulated):
     def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
         """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and misses; `None` gives all."""
         order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
-        rows = torch.cat([self.image_ids[:, None], self.image_counts], 1)[order].tolist()
-        if self._image_names is not None:
-            rows = [[self._image_names[position], *counts] for position, *counts in rows]
-        return [dict(zip(("image_id", "tp", "fp", "fn"), row, strict=True)) for row in rows]
+        ids, rows = self.image_ids.tolist(), zip(order.tolist(), self.image_counts[order].tolist(), strict=True)
+        return [{"image_id": ids[image], "tp": tp, "fp": fp, "fn": fn} for image, (tp, fp, fn) in rows]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that strict JSON can hold. The matrix is `[row, column, count]` for each cell that is not 0."""
@@ -117,13 +115,13 @@ class Diagnosis(Tabulated):
         shown = trouble.argsort(descending=True, stable=True)[:_MOST_CLASSES_DRAWN].sort().values
         totals = weights.new_zeros(count + 1).index_add_(0, self._cells[:, 1], self._cell_counts)
         names = [self.class_names[index] for index in shown.tolist()]
-        title = f"Confidence > {self.confidence:g}, IoU > {self.iou:g}"
+        title = f"Confidence > {self.confidence:g}, {'distance <' if self._rules.by_distance else 'IoU >'} {self.iou:g}"
         if len(names) < count:
             title += f"; the {len(names)} most confused of {count:,} classes"
         return plots.confusion_matrix(names, self._matrix(shown), torch.cat([totals[shown], totals[-1:]]), title)
 
     def plot_error_costs(self) -> "Figure":
-        return plots.error_costs(self.error_cost, self.error_counts, ap_name(self._rules.iou_thresholds), self.baseline)
+        return plots.error_costs(self.error_cost, self.error_counts, ap_name(self._rules), self.baseline)
 
     def _matrix(self, shown: Tensor) -> Tensor:
         """The rows and columns of the classes at the indices `shown`, and the background's."""
@@ -134,7 +132,7 @@ class Diagnosis(Tabulated):
         return shown.new_zeros(side + 1, side + 1).index_put_((row, column), self._cell_counts, True)[:side, :side]
 
     def _tables(self) -> list[TextTable]:
-        name = ap_name(self._rules.iou_thresholds)
+        name = ap_name(self._rules)
         errors = [[kind, self.error_counts[kind], cost, _MEANINGS[kind]] for kind, cost in self.error_cost.items()]
         confused = [[row["true"], row["predicted"], row["count"]] for row in self.most_confused()]
         worst = [list(row.values()) for row in self.worst_images() if row["fp"] + row["fn"]]

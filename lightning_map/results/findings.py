@@ -42,11 +42,11 @@ _MESSAGES = {
         "from real ones, so they count twice. Add a unique `image_id` to each target."
     ),
 }
-_IN_PYTHON = "Raise `max_detection_thresholds` to count them, or set `warn_on_many_detections = False`"
+IN_PYTHON = "Raise `max_detection_thresholds` to count them, or set `warn_on_many_detections = False`"
 ON_THE_COMMAND_LINE = "Raise --max-detections to count them"
 
 
-def describe(findings: Mapping[str, int], settings: Settings, limit_advice: str = _IN_PYTHON) -> list[str]:
+def describe(findings: Mapping[str, int], settings: Settings, limit_advice: str = IN_PYTHON) -> list[str]:
     return [
         message.format(count=findings[name], box_format=settings.box_format, limit_advice=limit_advice)
         for name, message in _MESSAGES.items()

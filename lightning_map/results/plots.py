@@ -1,16 +1,17 @@
 """Matplotlib figures from plain tensors. They belong to no window, so none needs closing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
+from lightning_map.protocols import Protocol
 from lightning_map.results.operating import OperatingPoint
 from lightning_map.results.report_table import ap_name
-from lightning_map.results.text import number, shortened
+from lightning_map.results.text import number, printable, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,13 +29,12 @@ _FALLBACK_FONTS = (
 @contextmanager
 def _figure(width: float, height: float) -> Iterator["Figure"]:
     try:
-        from matplotlib import font_manager, rc_context
+        from matplotlib import rc_context
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("Plots need matplotlib: install it, or the `plot` extra of lightning_map") from error
-    installed = {font.name for font in font_manager.fontManager.ttflist}
     style: dict[Any, Any] = {
-        "font.family": ["DejaVu Sans", *(font for font in _FALLBACK_FONTS if font in installed)],
+        "font.family": _fonts(),
         "font.size": 9,
         "text.parse_math": False,  # class names are text, dollar signs and all
         "text.usetex": False,
@@ -49,17 +49,37 @@ def _figure(width: float, height: float) -> Iterator["Figure"]:
         yield Figure(figsize=(width, height), dpi=150, layout="compressed")
 
 
-def pr_curves(names: list[str], recall: Tensor, precision: Tensor, ap: Tensor, iou: float) -> "Figure":
+def _fonts() -> list[str]:
+    from matplotlib.font_manager import fontManager
+
+    installed = {font.name for font in fontManager.ttflist}
+    return ["DejaVu Sans", *(font for font in _FALLBACK_FONTS if font in installed)]
+
+
+def can_draw(text: str) -> bool:
+    """Whether the plots' fonts have all of its characters."""
+    from matplotlib.font_manager import findfont, get_font
+
+    fonts = [get_font(findfont(name)) for name in _fonts()]
+    return all(any(font.get_char_index(ord(character)) for font in fonts) for character in set(printable(text)))
+
+
+def pr_curves(names: list[str], recall: Tensor, precision: Tensor, ap: Tensor, protocol: Protocol) -> "Figure":
     labels = [f"{number(value)}  {shortened(name, 24)}" for name, value in zip(names, ap.tolist(), strict=True)]
     with _figure(6.2, 3.8) as figure:
         axes = figure.subplots()
         legend = _lines(axes, _array(recall), _array(precision), labels, f"{number(float(ap.nanmean()))}  mean")
-        axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), title=f"Precision against recall at IoU {iou:.4g}")
-        _legend(figure, *legend, title=ap_name((iou,)))
+        axes.set(
+            xlabel="Recall",
+            ylabel="Precision",
+            xlim=(0, 1),
+            title=f"Precision against recall at {_threshold(protocol)}",
+        )
+        _legend(figure, *legend, title=ap_name(protocol))
     return figure
 
 
-def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingPoint, iou: float) -> "Figure":
+def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingPoint, protocol: Protocol) -> "Figure":
     confidence, chosen = _array(curves.confidence), float(best.confidence)
     # A class's line ends with its last detection, rather than dropping to a precision of 0.
     ended = (curves.precision == 0) & (curves.tp + curves.fp == 0)
@@ -76,27 +96,30 @@ def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingP
                 chosen, float(at_best), "o", color="white", markeredgecolor="black", markeredgewidth=1.5, zorder=4
             )
             axes.set(xlabel="Confidence", xlim=confidence[[0, -1]], title=f"{title} {number(float(at_best))}")
-        figure.suptitle(f"At IoU {iou:.4g}, with the best F1 marked at confidence {number(chosen)}", fontsize=10)
+        figure.suptitle(
+            f"At {_threshold(protocol)}, with the best F1 marked at confidence {number(chosen)}", fontsize=10
+        )
         _legend(figure, *legend)
     return figure
 
 
-def ap_by_iou(names: list[str], thresholds: Sequence[float], ap: Tensor) -> "Figure":
+def ap_by_iou(names: list[str], protocol: Protocol, ap: Tensor) -> "Figure":
+    thresholds = protocol.iou_thresholds
     order = np.argsort(thresholds)
     with _figure(6.2, 3.8) as figure:
         axes = figure.subplots()
         labels = [shortened(name, 24) for name in names]
         legend = _lines(axes, np.array(thresholds)[order], _array(ap)[:, order], labels, "mean", marker="o")
-        axes.set(xlabel="IoU threshold", ylabel="AP", title="AP against IoU threshold")
+        axes.set(xlabel=f"{protocol.measure} threshold", ylabel="AP", title=f"AP against {protocol.measure} threshold")
         _legend(figure, *legend)
     return figure
 
 
-def ap_per_class(names: list[str], ap: Tensor, thresholds: tuple[float, ...]) -> "Figure":
+def ap_per_class(names: list[str], ap: Tensor, protocol: Protocol) -> "Figure":
     """Ranked bars; of very many classes, the best and the worst."""
     values = _array(ap)
     ranked = [index for index in np.argsort(-values, kind="stable") if not math.isnan(values[index])]
-    mean, name = float(ap.nanmean()), ap_name(thresholds)
+    mean, name = float(ap.nanmean()), ap_name(protocol)
     title = f"{name} by class; the line is the mean, {number(mean)}"
     if len(ranked) > _MOST_BARS:
         title += f". Best and worst {_BARS_PER_PANEL} of {len(ranked):,}"
@@ -190,6 +213,10 @@ def _bars(axes: "Axes", labels: list[str], values: np.ndarray, texts: list[str])
     axes.set_yticks(range(len(labels)), labels)
     axes.tick_params(axis="y", length=0)
     axes.grid(True, axis="x")
+
+
+def _threshold(protocol: Protocol) -> str:
+    return f"{protocol.measure} {protocol.main_threshold:.4g}"
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -15,10 +15,13 @@ from lightning_map.analysis.resampling import resample_map
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
-from lightning_map.results import plots
+from lightning_map.inputs.image_ids import shown_ids
+from lightning_map.protocols import Protocol
+from lightning_map.results import plots, stored
+from lightning_map.results.comparable import check_same_ground_truth
 from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points
 from lightning_map.results.report_table import report_table
-from lightning_map.results.summary import figures
+from lightning_map.results.summary import scalars_of
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
 from lightning_map.results.uncertainty import Comparison, Interval, check_resampling, class_changes, interval_around
 
@@ -47,26 +50,44 @@ class Report(Tabulated):
 
     def __init__(self, evaluation: Evaluation, iou_type: str | None = None) -> None:
         self._evaluation = evaluation
-        self._settings = settings = evaluation.settings
-        self.iou_type = settings.choose_iou_type(iou_type)
-        self._rules = settings.rules[self.iou_type]
+        self._scoring = scoring = evaluation.scoring
+        self._only_type = iou_type
+        self.iou_type = scoring.choose_iou_type(iou_type)
+        self._rules = scoring.protocols[self.iou_type]
         self._sweeps: dict[int, Sweep] = {}
         # Empty for one IoU type: a report that held itself would keep its tensors until the garbage collector ran.
-        is_whole = iou_type is None and len(settings.rules) > 1
-        self._parts = [Report(evaluation, name) for name in settings.rules if is_whole]
+        is_whole = iou_type is None and len(scoring.protocols) > 1
+        self._parts = [Report(evaluation, name) for name in scoring.protocols if is_whole]
         self._ordering: Ordering = (
-            self._parts[0]._ordering if is_whole else Ordering.of(evaluation.by_class[self.iou_type], self._rules)
+            self._parts[0]._ordering
+            if is_whole
+            else Ordering.of(evaluation.tables.by_class[self.iou_type], self._rules)
         )
 
         self.protocol = self._rules.name
         self.iou_thresholds = self._rules.iou_thresholds
         #: What this IoU type's keys start with among those of several.
-        self.key_prefix = settings.key_prefix(self.iou_type)
+        self.key_prefix = scoring.key_prefix(self.iou_type)
         #: `[images]`: their ids, or their positions where ids do not identify them.
-        self.image_ids = evaluation.image_ids
+        self.image_ids = shown_ids(evaluation.image_ids, self._ordering.records.device)
         #: `[K]`: the labels seen on either side, ascending.
         self.classes = self._ordering.classes
-        self.class_names = [settings.name_of(label) for label in self.classes.tolist()]
+        self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file, from which `Report.load` gives all of this report back, in this and any later release."""
+        torch.save(self.__getstate__(), path)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Report":
+        """Read a saved report, or a pickled one of any release, onto the CPU. No code from the file is run."""
+        return cls(*stored.load(path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.to_stored(self._evaluation, self._only_type)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Report.__init__(self, *stored.from_stored(state))
 
     def __getitem__(self, iou_type: str) -> "Report":
         return {part.iou_type: part for part in self.parts()}[iou_type]
@@ -163,10 +184,9 @@ class Report(Tabulated):
     def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
         """The gain in `map` over a report on the same images, with an interval from resampling both alike."""
         check_resampling(resamples, level)
-        if len({(report.iou_type, report._rules, report._settings.average) for report in (self, baseline)}) > 1:
+        if len({(report.iou_type, repr(report._rules), report._scoring.average) for report in (self, baseline)}) > 1:
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
-        if self._ground_truth() != baseline._ground_truth():
-            raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
+        check_same_ground_truth(self._evaluation, baseline._evaluation, self.iou_type)
         ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
         after, before = self._scalars["map"], baseline._scalars["map"]
         difference = interval_around(after - before, ours - theirs, level)
@@ -203,18 +223,18 @@ class Report(Tabulated):
         """Precision against recall, for each class and their mean."""
         curves, index = self.pr_curves(iou), self._threshold(iou)
         ap = self.average_precision[:, index]
-        return plots.pr_curves(self.class_names, curves.recall, curves.precision, ap, self.iou_thresholds[index])
+        return plots.pr_curves(self.class_names, curves.recall, curves.precision, ap, self._at(iou))
 
     def plot_confidence_curves(self, iou: float | None = None) -> "Figure":
         """Precision, recall and F1 against confidence, with the best threshold marked."""
         curves, best = self.confidence_curves(iou=iou), self.operating_point(iou=iou)
-        return plots.confidence_curves(self.class_names, curves, best, self.iou_thresholds[self._threshold(iou)])
+        return plots.confidence_curves(self.class_names, curves, best, self._at(iou))
 
     def plot_ap_per_class(self) -> "Figure":
-        return plots.ap_per_class(self.class_names, self.average_precision.mean(1), self.iou_thresholds)
+        return plots.ap_per_class(self.class_names, self.average_precision.mean(1), self._rules)
 
     def plot_ap_by_iou(self) -> "Figure":
-        return plots.ap_by_iou(self.class_names, self.iou_thresholds, self.average_precision)
+        return plots.ap_by_iou(self.class_names, self._rules, self.average_precision)
 
     @cached_property
     def _scores(self) -> Scores:
@@ -222,7 +242,7 @@ class Report(Tabulated):
 
     @cached_property
     def _headline(self) -> Ordering:
-        records = self._evaluation.headline[self.iou_type]
+        records = self._evaluation.tables.headline[self.iou_type]
         return self._ordering if records is self._ordering.records else Ordering.of(records, self._rules)
 
     @cached_property
@@ -233,7 +253,7 @@ class Report(Tabulated):
     def _scalars(self) -> dict[str, float]:
         ordering, best = self._headline, self._best
         scores = self._scores if ordering is self._ordering else score(ordering)
-        values = figures(scores, ordering.classes, self._rules, self._settings)
+        values = scalars_of(scores, ordering.classes, self._rules, self._scoring)
         values.update(precision=best.macro_precision, recall=best.macro_recall, f1=best.macro_f1)
         values.update(confidence=best.confidence)
         return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
@@ -243,7 +263,7 @@ class Report(Tabulated):
         ap, best = self.average_precision, self._best
         columns = {"label": self.classes, "images": self.images, "instances": self.instances, "ap": ap.mean(1)}
         for percent in (50, 75):
-            index = self._rules.threshold_index(percent / 100)
+            index = self._rules.iou_index(percent / 100)
             columns[f"ap_{percent}"] = ap[:, 0] * math.nan if index is None else ap[:, index]
         columns["ar"] = self._scores.recall[:, 0].mean(0)
         columns |= {name: getattr(best, name) for name in ("tp", "fp", "fn", "precision", "recall", "f1")}
@@ -252,7 +272,7 @@ class Report(Tabulated):
         return [{"iou_type": self.iou_type, **dict(zip(["name", *columns], row, strict=True))} for row in rows]
 
     def _tables(self, max_rows: int | None = MOST_ROWS) -> list[TextTable]:
-        images, is_micro = self.image_ids.shape[0], self._settings.average == "micro"
+        images, is_micro = self.image_ids.shape[0], self._scoring.average == "micro"
         return [
             report_table(part._rules, part.iou_type, images, part._scalars, part._rows, max_rows, is_micro)
             for part in self.parts()
@@ -274,5 +294,5 @@ class Report(Tabulated):
     def _resampled(self, resamples: int, seed: int) -> Tensor:
         return resample_map(self._headline, self.image_ids.shape[0], resamples, seed)
 
-    def _ground_truth(self) -> list[list[int]]:
-        return [values.tolist() for values in (self.image_ids, *vars(self._ordering.records.ground_truth).values())]
+    def _at(self, iou: float | None) -> Protocol:
+        return self._rules.at_threshold(self.iou_thresholds[self._threshold(iou)])

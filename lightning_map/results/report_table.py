@@ -7,10 +7,11 @@ from lightning_map.results.text import Cell, TextTable, number, printable
 from lightning_map.settings import FREQUENCIES
 
 
-def ap_name(thresholds: tuple[float, ...]) -> str:
-    """`AP50` or `AP50-95`, for instance."""
-    ends = dict.fromkeys(f"{100 * value:.4g}" for value in (min(thresholds), max(thresholds)))
-    return "AP" + "-".join(ends)
+def ap_name(protocol: Protocol) -> str:
+    """`AP50` or `AP50-95`, for instance, and `AP@2-8` for distances."""
+    start, scale = ("AP@", 1) if protocol.by_distance else ("AP", 100)
+    ends = dict.fromkeys(f"{scale * end(protocol.iou_thresholds):.4g}" for end in (min, max))
+    return start + "-".join(ends)
 
 
 def report_table(
@@ -23,9 +24,9 @@ def report_table(
     is_micro: bool,
 ) -> TextTable:
     """A row for all classes, one for each class that has truths, and the breakdowns underneath."""
-    overall = ap_name(protocol.iou_thresholds)
+    overall = ap_name(protocol)
     columns = {"P": "precision", "R": "recall", "F1": "f1"}
-    if protocol.threshold_index(0.5) is not None:
+    if protocol.iou_index(0.5) is not None:
         columns["AP50"] = "ap_50"
     columns[overall] = "ap"
 
@@ -48,7 +49,8 @@ def report_table(
 
     sizes = [area.name for area in protocol.area_ranges[1:]]
     notes = [
-        f"P, R and F1 at IoU {protocol.main_threshold:.4g} and the best confidence, {number(scalars['confidence'])}",
+        f"P, R and F1 at {protocol.measure} {protocol.main_threshold:.4g} "
+        f"and the best confidence, {number(scalars['confidence'])}",
         *breakdown(f"{overall} by size", "map_", sizes),
         *breakdown(f"{overall} by frequency", "map_", list(FREQUENCIES.values())),
         *breakdown(f"{overall.replace('AP', 'AR')} by size", "mar_", sizes),

@@ -8,12 +8,12 @@ from torch import Tensor
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
-from lightning_map.ops import distinct_labels
+from lightning_map.ops import constant, distinct_labels, moved
 from lightning_map.protocols import Protocol
-from lightning_map.settings import FREQUENCIES, Settings
+from lightning_map.settings import FREQUENCIES, Scoring, Settings
 
 
-def figures(scores: Scores, classes: Tensor, protocol: Protocol, settings: Settings) -> dict[str, Tensor]:
+def scalars_of(scores: Scores, classes: Tensor, protocol: Protocol, scoring: Scoring) -> dict[str, Tensor]:
     """The float64 scalars under their keys; NaN where undefined."""
     precision = scores.average_precision
     by_area, by_threshold = precision.nanmean((0, 2)).unbind(), precision[:, 0].nanmean(1)
@@ -22,14 +22,14 @@ def figures(scores: Scores, classes: Tensor, protocol: Protocol, settings: Setti
 
     result = {"map": by_area[0]}
     for percent in (50, 75):
-        index = protocol.threshold_index(percent / 100)
+        index = protocol.iou_index(percent / 100)
         result[f"map_{percent}"] = precision.new_full((), torch.nan) if index is None else by_threshold[index]
     result |= {f"map_{size}": value for size, value in zip(sizes, by_area[1:], strict=True)}
-    if protocol.federated or settings.class_frequencies is not None:
-        known = settings.frequencies if settings.average == "macro" else {}
+    if scoring.class_frequencies is not None:
+        known = scoring.class_frequencies if scoring.average == "macro" else {}
         frequencies = [known.get(label) for label in classes.tolist()]
         for code, name in FREQUENCIES.items():
-            members = classes.new_tensor([frequency == code for frequency in frequencies], dtype=torch.bool)
+            members = constant([frequency == code for frequency in frequencies], torch.bool, classes.device)
             result[f"map_{name}"] = precision[:, 0].masked_fill(~members, torch.nan).nanmean()
     limited = scores.limited_recall.nanmean((1, 2)).unbind()
     result |= {f"mar_{limit}": value for limit, value in zip(protocol.max_detections[:-1], limited, strict=True)}
@@ -41,33 +41,36 @@ def recall_key(protocol: Protocol) -> str:
     return f"mar_{protocol.max_detections[-1]}" if protocol.max_detections else "mar"
 
 
-def summarise(evaluation: Evaluation, device: torch.device) -> dict[str, Any]:
-    """The result of `compute`: float32 tensors on `device`, with -1 where undefined."""
-    settings = evaluation.settings
+def summarise(evaluation: Evaluation, settings: Settings, device: torch.device) -> dict[str, Any]:
+    """The result of `compute`: float32 tensors on `device`, with -1 where undefined.
+
+    Without `class_metrics`, the per-class keys hold a `[1]` placeholder.
+    """
+    scoring, tables = evaluation.scoring, evaluation.tables
 
     def published(values: Tensor) -> Tensor:
         return values.nan_to_num(-1.0).float().to(device)
 
     result: dict[str, Any] = {}
-    for iou_type, protocol in settings.rules.items():
-        records, by_class = evaluation.headline[iou_type], evaluation.by_class[iou_type]
+    for iou_type, protocol in scoring.protocols.items():
+        records, by_class = tables.headline[iou_type], tables.by_class[iou_type]
         with torch.inference_mode():  # it makes every op cheaper, but users get ordinary tensors
             ordering = Ordering.of(records, protocol)
             scores = score(ordering)
-            scalars = figures(scores, ordering.classes, protocol, settings)
+            scalars = scalars_of(scores, ordering.classes, protocol, scoring)
         part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
         if settings.extended_summary:
             images = evaluation.image_ids.shape[0]
-            part["ious"] = evaluation.overlaps[iou_type].matrices(images, ordering.classes.tolist(), device)
+            part["ious"] = tables.overlaps[iou_type].matrices(images, ordering.classes.tolist(), device)
             arrays = _arrays(ordering)
-            part |= {key: array if device.type == "mps" else array.to(device) for key, array in arrays.items()}
+            part |= {key: moved(array, device) for key, array in arrays.items()}
 
-        per_class = scores.recall.new_full((2,), torch.nan)
+        per_class = scores.recall.new_full((2, 1), torch.nan)
         if settings.class_metrics:
             scores = scores if by_class is records else score(Ordering.of(by_class, protocol))
             per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
         part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
-        result |= {settings.key_prefix(iou_type) + key: value for key, value in part.items()}
+        result |= {scoring.key_prefix(iou_type) + key: value for key, value in part.items()}
 
     classes = (
         ordering.classes

@@ -11,12 +11,12 @@ from torchmetrics import MetricCollection
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from benchmarks.workloads import WORKLOADS, generate
 from lightning_map import MeanAveragePrecision
 from lightning_map.engine.assignment import Assignment
 from lightning_map.protocols import PROTOCOLS
 from tests.support.ranks import own_device, ranks, with_warnings  # noqa: F401
 from tests.support.scenes import assert_identical, computed, filled, image, quietly, tied_scene, to_device
+from tests.support.workloads import WORKLOADS, generate
 
 # ruff: noqa: F811
 WORLDS = [1, 2, 3, 4]

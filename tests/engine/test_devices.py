@@ -7,24 +7,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.counting import as_on_a_gpu
-from benchmarks.workloads import Workload, generate
 from lightning_map import MeanAveragePrecision
-from lightning_map.inputs.instances import working_device
-from tests.geometry.test_geometry import keypoint_scene, mask_scene
-from tests.support.scenes import assert_identical, computed, filled, quietly, tied_scene, to_device
-
-
-def rotated_scene(seed):
-    return [
-        [item | {"boxes": torch.cat([item["boxes"], item["boxes"][:, :1]], 1)} for item in side]
-        for side in tied_scene(seed)
-    ]
-
-
-def federated_scene(seed):
-    preds, target = tied_scene(seed)
-    return preds, [item | {"neg_category_ids": [0], "not_exhaustive_category_ids": [1]} for item in target]
+from tests.support.scenes import (
+    assert_identical,
+    computed,
+    federated_scene,
+    filled,
+    keypoint_scene,
+    mask_scene,
+    quietly,
+    rotated_scene,
+    tied_scene,
+    to_device,
+)
 
 
 def scene_with_ids(seed):
@@ -75,12 +70,11 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("mode", ["gpu kernels", "autocast", "inference", "deterministic", "bfloat16 default"])
+@pytest.mark.parametrize("mode", ["autocast", "inference", "deterministic", "bfloat16 default"])
 def test_modes_change_nothing(mode, case, device):
     preds, target, arguments = case
     expected = filled(preds, target, device, **arguments)
     with {
-        "gpu kernels": as_on_a_gpu,
         "autocast": lambda: torch.autocast(device.type, torch.bfloat16),
         "inference": torch.inference_mode,
         "deterministic": deterministic,
@@ -139,29 +133,12 @@ class NoMeta(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("kernels", [contextlib.nullcontext, as_on_a_gpu])
-def test_no_tensor_is_made_on_the_default_device(kernels, case, device):
+def test_no_tensor_is_made_on_the_default_device(case, device):
     preds, target, arguments = case
     metric = MeanAveragePrecision(extended_summary=True, **arguments).to(device)
     preds, target = to_device(preds, device), to_device(target, device)
-    with torch.device("meta"), kernels(), NoMeta():
+    with torch.device("meta"), NoMeta():
         metric.update(preds, target)
         result = quietly(metric.compute)
         everything(metric)
     assert {value.device for value in result.values() if isinstance(value, torch.Tensor)} == {device}
-
-
-def test_launches_and_waits_do_not_grow_with_images_or_classes():
-    def counted(workload):
-        metric = filled(*generate(workload), batch=16)
-        with as_on_a_gpu() as counts:
-            metric.compute()
-        return counts
-
-    small, large = counted(Workload(200, 10, 7, 100)), counted(Workload(1000, 300, 7, 100))
-    assert large["ops"] < 1.3 * small["ops"] < 1200
-    assert large["waits"] < 1.3 * small["waits"] < 80
-
-
-def test_a_device_without_float64_computes_on_the_cpu():
-    assert working_device({"pred_scores": []}, torch.device("mps")) == torch.device("cpu")

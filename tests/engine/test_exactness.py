@@ -12,12 +12,13 @@ from lightning_map.engine.lanes import Lanes
 from lightning_map.ops import kernels
 from tests.support.coco_reference import assert_same_arrays, run_pycocotools
 from tests.support.scenes import assert_identical, computed, filled, image, quietly, tied_scene
+from tests.support.workloads import Workload, generate
 
 
 def assert_same_per_detection(metric, evaluator):
     """Each detection is a hit, a false positive or ignored in each lane, as in `evalImgs`."""
-    records = quietly(metric._evaluation).by_class["bbox"]
-    lanes = Lanes(metric._settings.rules["bbox"], records.device)
+    records = quietly(metric._evaluation).tables.by_class["bbox"]
+    lanes = Lanes(metric._settings.scoring.protocols["bbox"], records.device)
     found = records.detections
     lane_outcomes = [
         [torch.stack(records.outcomes(lanes, threshold, area)) for threshold in range(lanes.thresholds)]
@@ -103,8 +104,6 @@ def test_many_identical_boxes(device):
 
 
 def test_a_detector_like_set_large_enough_for_the_radix_sort(device):
-    from benchmarks.workloads import Workload, generate
-
     preds, target = generate(Workload(80, 4, 7, 100), seed=5)
     result = computed(preds, target, device, extended_summary=True)
     assert_same_arrays(result, run_pycocotools(preds, target))

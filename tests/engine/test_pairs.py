@@ -7,9 +7,9 @@ from torchvision.ops import box_convert
 
 from lightning_map.engine import candidates
 from lightning_map.engine.assignment import Assignment
-from lightning_map.geometry import geometry_of
-from lightning_map.inputs.batch import as_state, read_batch
+from lightning_map.inputs.batch import read_batch
 from lightning_map.inputs.instances import Instances
+from lightning_map.inputs.state import State
 from lightning_map.settings import Settings
 
 
@@ -28,7 +28,19 @@ def crowded_image(rng, scale, shift, box_format, dtype):
 @pytest.mark.parametrize("protocol", ["coco", "voc12", "yolov5"])
 @pytest.mark.parametrize("crowded", [0, 1000])
 @pytest.mark.parametrize(
-    ("scale", "shift"), [(1, 0), (0.3, 2047), (1 / 3, -50), (1e4, 0), (7, 65_500), (1, -1e6), (1e-8, 0), (1e-3, 0.5)]
+    ("scale", "shift"),
+    [
+        (1, 0),
+        (0.3, 2047),
+        (1 / 3, -50),
+        (1e4, 0),
+        (7, 65_500),
+        (1, -1e6),
+        (1e-8, 0),
+        (1e-3, 0.5),
+        (1, 5e6),
+        (1e-5, 47.3),
+    ],
 )
 def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
     if protocol == "voc12" and scale < 0.1:
@@ -39,9 +51,9 @@ def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
         for dtype in (torch.float32, torch.float64):
             settings = Settings(box_format, protocol=protocol, max_detection_thresholds=[400])
             images = [crowded_image(rng, scale, shift, box_format, dtype) for _ in range(2)]
-            instances = Instances(as_state(read_batch(*zip(*images), settings)), device)
-            rules = settings.rules["bbox"]
-            assignment = Assignment(instances, geometry_of("bbox", settings)(instances, settings, rules), rules)
+            instances = Instances(State(settings.layout, [read_batch(*zip(*images), settings.layout)]), device)
+            rules = settings.scoring.protocols["bbox"]
+            assignment = Assignment(settings.geometries["bbox"](instances, settings.shape_options, rules), rules)
             (every_pair,) = assignment.edges(0.0)
             for least in (0.01, 0.1, 0.25, 1 / 3, 0.5, 0.75, 1 - 1e-10):
                 (edges,), expected = assignment.edges(least), every_pair.filter(every_pair.overlap >= least)

@@ -16,9 +16,8 @@ from pycocotools.cocoeval import COCOeval
 from lightning_map import MeanAveragePrecision, evaluate_files
 from lightning_map.files import disk
 from tests.support import saved_files as saved
-from tests.geometry.test_geometry import keypoint_scene, mask_scene
 from tests.support.saved_files import NAMES, PREDS, STEMS, TARGET, write
-from tests.support.scenes import assert_identical, computed, filled, quietly
+from tests.support.scenes import assert_identical, computed, filled, keypoint_scene, mask_scene, quietly
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,22 +15,7 @@ from lightning_map.geometry.run_lengths import read_run_lengths
 from lightning_map.geometry.strips import from_dense, to_dense
 from lightning_map.ops import kernels
 from tests.support.coco_reference import assert_same_arrays, encode, run_pycocotools
-from tests.support.scenes import assert_identical, computed, filled, tied_scene
-
-
-def mask_scene(seed, **arguments):
-    """The boxes of a tied scene, painted with holes into images of odd and differing sizes."""
-    preds, target = tied_scene(seed, step=5, **arguments)
-    generator = torch.Generator().manual_seed(seed)
-    for pair in zip(preds, target):
-        height, width = torch.randint(8, 50, (2,), generator=generator).tolist()
-        for item in pair:
-            item["masks"] = torch.zeros(len(item["boxes"]), height, width, dtype=torch.bool)
-            for mask, (x1, y1, x2, y2) in zip(item["masks"], item["boxes"].long().tolist()):
-                mask[y1:y2, x1:x2] = True
-            if seed % 2:
-                item["masks"] &= torch.rand(item["masks"].shape, generator=generator) > 0.05
-    return preds, target
+from tests.support.scenes import assert_identical, computed, filled, keypoint_scene, mask_scene, tied_scene
 
 
 def with_masks(images, convert):
@@ -38,7 +23,9 @@ def with_masks(images, convert):
 
 
 def state_bytes(metric):
-    return sum(part.nbytes for parts in metric.metric_state.values() if isinstance(parts, list) for part in parts)
+    return sum(
+        part.nbytes for parts in metric.metric_state.values() if isinstance(parts, list) for part in parts if len(part)
+    )
 
 
 class TestMasks:
@@ -163,19 +150,6 @@ class TestMasks:
         )
         result = computed(preds, target, device, iou_type="segm", extended_summary=True)
         assert_same_arrays(result, run_pycocotools(preds, target, "segm"))
-
-
-def keypoint_scene(seed, count=17):
-    preds, target = tied_scene(seed, classes=1 + seed % 2, most=25)
-    generator = torch.Generator().manual_seed(seed)
-    pose = torch.rand(count, 2, generator=generator)
-    for item in [*preds, *target]:
-        near, sides = item["boxes"][:, None, :2], (item["boxes"][:, 2:] - item["boxes"][:, :2])[:, None]
-        points = near + sides * (pose + 0.04 * torch.randn(len(near), count, 2, generator=generator))
-        visible = torch.randint(0, 3, (len(near), count, 1), generator=generator)
-        visible *= torch.rand(len(near), 1, 1, generator=generator) > 0.2
-        item["keypoints"] = torch.cat([points, visible], 2)
-    return preds, target
 
 
 class TestKeypoints:

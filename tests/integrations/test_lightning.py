@@ -62,8 +62,8 @@ def steps(logged):
     return {tuple(event.step for event in series) for kind in logged.values() for series in kind.values()}
 
 
-def test_a_normal_run_logs_each_epoch_without_the_sanity_check_or_a_warning(package, board, device):
-    model, run = detector(package), trainer(package, logger=board, accelerator=device.type, devices=1)
+def test_a_normal_run_logs_each_epoch_without_the_sanity_check_or_a_warning(package, board, accelerator):
+    model, run = detector(package), trainer(package, logger=board, accelerator=accelerator, devices=1)
     assert not related(with_warnings(run.fit, model, loader(OTHER), loader(DATA))[1])
     scalars = events(board.log_dir)["scalars"]
     del scalars["epoch"]
@@ -172,7 +172,7 @@ def test_resuming_from_a_checkpoint(package, board, tmp_path, persistent):
 @pytest.mark.parametrize(
     "arguments", [{"precision": "bf16-mixed"}, {"precision": "bf16-true"}, {"deterministic": True}], ids=str
 )
-def test_precision_and_determinism(package, board, device, arguments, blank_figures):
+def test_precision_and_determinism(package, board, accelerator, arguments, blank_figures):
     def validation_step(self, batch, batch_idx):
         # The trainer casts a batch to bfloat16, so look up the original.
         self.metrics[0].update(*map(list, zip(*[DATA[index] for index in batch])))
@@ -180,7 +180,7 @@ def test_precision_and_determinism(package, board, device, arguments, blank_figu
     log = {"per_class": True, "figures": True, "diagnose": True}
     model = detector(package, log, overrides={"validation_step": validation_step})
     try:
-        run = trainer(package, logger=board, max_epochs=1, accelerator=device.type, devices=1, **arguments)
+        run = trainer(package, logger=board, max_epochs=1, accelerator=accelerator, devices=1, **arguments)
         run.fit(model, loader(OTHER), loader(range(len(DATA))))
     finally:
         torch.use_deterministic_algorithms(False)

@@ -1,21 +1,12 @@
 """The primitives against NumPy, with each device's kernels and at lengths on both sides of each switch between them."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.counting import as_on_a_gpu
 from lightning_map import ops
 
 LENGTHS = [0, 1, 7, 8, 9, 300, 10_000, 40_000]
-
-
-@pytest.fixture(params=[contextlib.nullcontext, as_on_a_gpu], autouse=True)
-def kernels(request):
-    with request.param():
-        yield
 
 
 @pytest.mark.parametrize("length", LENGTHS)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision, draw_mistakes
-from lightning_map.results.drawing import FALSE_ALARM, HIT, MISS
+from lightning_map.results.drawing import FALSE_NEGATIVE, FALSE_POSITIVE, TRUE_POSITIVE
 from tests.support.scenes import filled, image, quietly, row_of_boxes, tied_scene
 
 matplotlib = pytest.importorskip("matplotlib")
@@ -108,7 +108,7 @@ def test_mistakes_are_coloured(dtype, device):
     drawn = quietly(draw_mistakes, blank, *({k: v.to(device) for k, v in side.items()} for side in (pred, target)))
     assert (drawn.dtype, drawn.device, bool(blank.any())) == (dtype, device, False)
     edges = (drawn[:, 40, ::100].T * (255 if dtype.is_floating_point else 1)).float().round().tolist()
-    assert list(map(tuple, edges)) == [HIT, MISS, FALSE_ALARM, MISS, (0, 0, 0)]
+    assert list(map(tuple, edges)) == [TRUE_POSITIVE, FALSE_NEGATIVE, FALSE_POSITIVE, FALSE_NEGATIVE, (0, 0, 0)]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_mistakes_are_coloured(dtype, device):
 def test_mistakes_in_any_box_format(box_format, box):
     blank = torch.zeros(3, 90, 90, dtype=torch.uint8)
     drawn = draw_mistakes(blank, image([box], scores=[0.9]), image([box]), box_format=box_format, class_names=["猫"])
-    assert drawn[1, 49:52, 15:65].amax(0).tolist() == [HIT[1]] * 50
+    assert drawn[1, 49:52, 15:65].amax(0).tolist() == [TRUE_POSITIVE[1]] * 50
     assert not drawn[:, 30:45, 15:65].any()
 
 
@@ -131,7 +131,7 @@ def test_mistakes_in_any_box_format(box_format, box):
 def test_a_box_far_outside_the_image_is_drawn_where_it_crosses(far):
     pred = image([[far, 30, 50, 60]], scores=[0.9]) if far < 0 else image([[20, 30, far, 60]], scores=[0.9])
     drawn = quietly(draw_mistakes, torch.zeros(3, 80, 80, dtype=torch.uint8), pred, image([]), protocol="voc12")
-    assert tuple(drawn[:, 60, 40].tolist()) == FALSE_ALARM
+    assert tuple(drawn[:, 60, 40].tolist()) == FALSE_POSITIVE
 
 
 def test_nothing_to_draw():

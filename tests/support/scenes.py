@@ -37,9 +37,9 @@ def tied_scene(seed, images=6, classes=3, most=12, step=16, crowds=0.15):
 
     def boxes(count):
         corner = rng.integers(0, 3, (count, 2))
-        return torch.tensor(
-            np.hstack([corner, corner + rng.choice([0, 1, 2, 2, 3, 3, 4, 6, 6, 7], (count, 2))]) * step
-        ).float()
+        boxes = np.hstack([corner, corner + rng.choice([0, 1, 2, 2, 3, 3, 4, 6, 6, 7], (count, 2))])
+        boxes[~boxes.any(1)] = 1  # all zeros would be padding
+        return torch.tensor(boxes * step).float()
 
     preds, target = [], []
     for _ in range(images):
@@ -65,6 +65,46 @@ def tied_scene(seed, images=6, classes=3, most=12, step=16, crowds=0.15):
             }
         )
     return preds, target
+
+
+def mask_scene(seed, **arguments):
+    """The boxes of a tied scene, painted with holes into images of odd and differing sizes."""
+    preds, target = tied_scene(seed, step=5, **arguments)
+    generator = torch.Generator().manual_seed(seed)
+    for pair in zip(preds, target):
+        height, width = torch.randint(8, 50, (2,), generator=generator).tolist()
+        for item in pair:
+            item["masks"] = torch.zeros(len(item["boxes"]), height, width, dtype=torch.bool)
+            for mask, (x1, y1, x2, y2) in zip(item["masks"], item["boxes"].long().tolist()):
+                mask[y1:y2, x1:x2] = True
+            if seed % 2:
+                item["masks"] &= torch.rand(item["masks"].shape, generator=generator) > 0.05
+    return preds, target
+
+
+def keypoint_scene(seed, count=17):
+    preds, target = tied_scene(seed, classes=1 + seed % 2, most=25)
+    generator = torch.Generator().manual_seed(seed)
+    pose = torch.rand(count, 2, generator=generator)
+    for item in [*preds, *target]:
+        near, sides = item["boxes"][:, None, :2], (item["boxes"][:, 2:] - item["boxes"][:, :2])[:, None]
+        points = near + sides * (pose + 0.04 * torch.randn(len(near), count, 2, generator=generator))
+        visible = torch.randint(0, 3, (len(near), count, 1), generator=generator)
+        visible *= torch.rand(len(near), 1, 1, generator=generator) > 0.2
+        item["keypoints"] = torch.cat([points, visible], 2)
+    return preds, target
+
+
+def rotated_scene(seed):
+    return [
+        [item | {"boxes": torch.cat([item["boxes"], item["boxes"][:, :1]], 1)} for item in side]
+        for side in tied_scene(seed)
+    ]
+
+
+def federated_scene(seed):
+    preds, target = tied_scene(seed)
+    return preds, [item | {"neg_category_ids": [0], "not_exhaustive_category_ids": [1]} for item in target]
 
 
 def to_device(images, device):
