@@ -2,11 +2,16 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import box_convert
+
+from lightning_map.inputs.columns import join
+from lightning_map.ops import constant, moved
 
 __all__ = ["from_detr", "from_yolo"]
 
@@ -30,6 +35,7 @@ def from_detr(
 
     Args:
         outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
+            Or the tuple of NumPy arrays that the Hugging Face Trainer hands over as one batch's predictions.
         targets: For each image, `class_labels`, normalised `boxes` and `orig_size`; and if there are any, `image_id`,
             `iscrowd` and `area`. Areas are in pixels of the resized image's `size`, or without one, of the original.
         pixel_mask: The processor's `[B, H, W]`, if it padded the batch. It then normalises the labels to the padded
@@ -50,21 +56,31 @@ def from_detr(
     else:
         scores, labels = logits.softmax(-1)[..., :-1].max(-1)
 
-    preds, target = [], []
     for index, image in enumerate(targets):
         for key in ("class_labels", "boxes", "orig_size"):
             if key not in image:
                 raise ValueError(f"Image {index} of the batch: targets[{index}][{key!r}] is missing")
-        size = torch.as_tensor(image["orig_size"], device=boxes.device)
-        padded = size if pixel_mask is None else size * _padding_factor(pixel_mask[index]).to(size.device)
-        preds.append({"boxes": _in_pixels(boxes[index], size), "scores": scores[index], "labels": labels[index]})
-        truth = {"boxes": _in_pixels(image["boxes"], padded), "labels": image["class_labels"]}
-        truth |= {key: image[key] for key in ("image_id", "iscrowd", "area") if key in image}
-        if "area" in image and "size" in image:
-            resized = torch.as_tensor(image["size"], device=boxes.device)
-            truth["area"] = image["area"] * (padded.prod() / resized.prod()).to(image["area"].device)
-        target.append(truth)
-    if pixel_mask is None and _look_padded(targets):
+    if not targets:
+        return [], []
+
+    sizes = _joined([image["orig_size"] for image in targets], boxes.device, 2)
+    padded = sizes if pixel_mask is None else sizes * moved(_padding_factors(torch.as_tensor(pixel_mask)), sizes.device)
+    # Without a `size`, areas are in pixels of the original.
+    resized = _joined([image.get("size", own) for image, own in zip(targets, padded, strict=True)], boxes.device, 2)
+    columns = _in_pixels(boxes, sizes[:, None]), scores, labels
+    preds = [dict(zip(("boxes", "scores", "labels"), row, strict=True)) for row in zip(*columns, strict=True)]
+
+    true_boxes, counts, size_of_each = _rows_with([image["boxes"] for image in targets], padded, 4)
+    areas, lengths, growth = _rows_with([image.get("area", ()) for image in targets], padded.prod(1) / resized.prod(1))
+    scaled = zip(
+        targets, _in_pixels(true_boxes, size_of_each).split(counts), (areas * growth).split(lengths), strict=True
+    )
+    target = [
+        {"boxes": own_boxes, "labels": torch.as_tensor(image["class_labels"])}
+        | {key: own_areas if key == "area" else image[key] for key in ("image_id", "iscrowd", "area") if key in image}
+        for image, own_boxes, own_areas in scaled
+    ]
+    if pixel_mask is None and all("size" in image for image in targets) and _look_padded(sizes, resized):
         warnings.warn(
             "These labels seem normalised to a padded batch. Unless the model was trained to predict so too, its boxes "
             "will miss them: pass the batch's `pixel_mask`.",
@@ -92,27 +108,35 @@ def from_yolo(
     for name, rows in [("targets", targets), *((f"detections[{i}]", rows) for i, rows in enumerate(detections))]:
         if not isinstance(rows, Tensor) or rows.shape[1:] != (6,):
             raise ValueError(f"`{name}` must be a tensor of shape (N, 6), got {getattr(rows, 'shape', type(rows))}")
-    image = targets[:, 0].long()
-    counts = image.clamp(-1, len(detections)).add(1).bincount(minlength=len(detections) + 2).tolist()
-    if counts[0] or counts[-1]:
+    image, order = targets[:, 0].long().sort(stable=True)
+    starts = torch.searchsorted(image, torch.arange(len(detections) + 1, device=image.device)).tolist()
+    if starts[0] or starts[-1] < len(image):
         raise ValueError(f"`targets` has image indices outside the {len(detections)} images of `detections`")
-    targets = targets[image.argsort(stable=True)]
     if not len(detections):
         return [], []
-    boxes = _in_pixels(targets[:, 2:], size.expand(2)).split(counts[1:-1])
-    labels = targets[:, 1].long().split(counts[1:-1])
+    targets, counts = targets[order], [end - start for start, end in pairwise(starts)]
+    boxes = _in_pixels(targets[:, 2:], moved(size.expand(2), targets.device)).split(counts)
+    classes = join([rows[:, 5] for rows in detections]).long().split(list(map(len, detections)))
     return (
-        [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5].long()} for rows in detections],
-        [{"boxes": own_boxes, "labels": own_labels} for own_boxes, own_labels in zip(boxes, labels, strict=True)],
+        [
+            {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": own}
+            for rows, own in zip(detections, classes, strict=True)
+        ],
+        [
+            {"boxes": own, "labels": labels}
+            for own, labels in zip(boxes, targets[:, 1].long().split(counts), strict=True)
+        ],
     )
 
 
 def _detr_tensors(outputs: Any) -> tuple[Tensor, Tensor]:
     """The logits in float32, and the boxes."""
-    logits, boxes = (
-        outputs.get(key) if isinstance(outputs, Mapping) else getattr(outputs, key, None)
-        for key in ("logits", "pred_boxes")
-    )
+    if isinstance(outputs, (tuple, list)):  # the model's outputs in their order, which may start with the losses
+        given = [*(item for item in outputs if getattr(item, "ndim", 0) == 3), None, None][:2]
+    else:
+        keys = ("logits", "pred_boxes")
+        given = [outputs.get(key) if isinstance(outputs, Mapping) else getattr(outputs, key, None) for key in keys]
+    logits, boxes = (torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in given)
     if not isinstance(logits, Tensor) or not isinstance(boxes, Tensor):
         raise ValueError(
             "`outputs` must have the tensors `logits` and `pred_boxes`: the model's own, not post-processed"
@@ -147,23 +171,34 @@ def _yolo_rows(batch: Mapping[str, Any]) -> Tensor:
     return torch.cat([column.to(boxes.device, dtype) for column in (image, labels, boxes)], 1)
 
 
+def _joined(values: Sequence[Any], device: torch.device, *shape: int) -> Tensor:
+    """`[n, *shape]` from each image's rows."""
+    return moved(join([torch.as_tensor(value).reshape(-1, *shape) for value in values]), device)
+
+
+def _rows_with(values: Sequence[Any], of_image: Tensor, *shape: int) -> tuple[Tensor, list[int], Tensor]:
+    """All images' rows `[n, *shape]`, how many each image has, and for each row its image's one of `of_image`."""
+    rows, counts = _joined(values, of_image.device, *shape), list(map(len, values))
+    times = constant(counts, torch.int64, of_image.device)
+    return rows, counts, of_image.repeat_interleave(times, 0, output_size=sum(counts))
+
+
 def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:
-    """Normalised `cxcywh` `[n, 4]` as `xyxy` in an image of `size` (height, width), in at least float32."""
-    boxes = boxes.reshape(-1, 4).to(torch.promote_types(boxes.dtype, torch.float32))
-    corners: Tensor = box_convert(boxes, "cxcywh", "xyxy")
-    return corners * size.flip(0).repeat(2).to(boxes.device)
+    """Normalised `cxcywh` `[..., 4]` as `xyxy` in images of `size` `[..., 2]` (height, width), in at least float32."""
+    corners: Tensor = box_convert(boxes.to(torch.promote_types(boxes.dtype, torch.float32)), "cxcywh", "xyxy")
+    return corners * size.flip(-1).tile(2)
 
 
-def _padding_factor(pixel_mask: Tensor) -> Tensor:
-    """`[2]`: the padded height and width over the image's own."""
-    own = torch.stack([pixel_mask[:, 0].sum(), pixel_mask[0].sum()])
-    return own.new_tensor(pixel_mask.shape) / own
+def _padding_factors(pixel_mask: Tensor) -> Tensor:
+    """`[B, 2]`: the padded height and width over each image's own."""
+    own = torch.stack([pixel_mask[:, :, 0].sum(1), pixel_mask[:, 0].sum(1)], 1)
+    return constant(pixel_mask.shape[1:], own.dtype, own.device) / own
 
 
-def _look_padded(targets: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether images of different shapes share one `size`, and it is not the 640 x 640 that RT-DETR stretches to."""
-    if len(targets) < 2 or not all("size" in image for image in targets):
+def _look_padded(originals: Tensor, resized: Tensor) -> bool:
+    """Whether images of different shapes share one size, and it is not the 640 x 640 that RT-DETR stretches to."""
+    if len(originals) < 2:
         return False
-    sizes = [torch.as_tensor(image[key]).tolist() for image in targets for key in ("size", "orig_size")]
-    shapes = [height / width for height, width in sizes[1::2]]
-    return sizes[0] != [640, 640] and all(size == sizes[0] for size in sizes[::2]) and max(shapes) > 1.02 * min(shapes)
+    own_sizes, sizes = torch.stack([originals, resized]).tolist()
+    shapes = [height / width for height, width in own_sizes]
+    return sizes[0] != [640, 640] and all(size == sizes[0] for size in sizes) and max(shapes) > 1.02 * min(shapes)

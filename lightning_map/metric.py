@@ -82,6 +82,7 @@ class MeanAveragePrecision(StateMetric):
         kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
 
     Example:
+        >>> import torch
         >>> metric = MeanAveragePrecision()
         >>> pred = {"boxes": torch.tensor([[0, 0, 9, 10]]), "scores": torch.tensor([0.8]), "labels": torch.tensor([3])}
         >>> metric.update([pred], [{"boxes": torch.tensor([[0, 0, 10, 10]]), "labels": torch.tensor([3])}])
@@ -94,8 +95,6 @@ class MeanAveragePrecision(StateMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     __jit_unused_properties__ = [*StateMetric.__jit_unused_properties__, *_ARGUMENTS]  # noqa: RUF012
-
-    _settings: Settings
 
     iou_thresholds = _argument("iou_thresholds", lambda protocol: protocol.iou_thresholds)
     rec_thresholds = _argument("rec_thresholds", lambda protocol: protocol.interpolation.points)
@@ -138,7 +137,7 @@ class MeanAveragePrecision(StateMetric):
         given = locals() | {"iou_type": as_tuple(iou_type)}
         early = {name: vars(self).pop(name) for name in _ARGUMENTS if name in vars(self)}
         arguments: Any = {name: early.get(name) if given[name] is None else given[name] for name in _ARGUMENTS}
-        vars(self)["_settings"] = Settings(**arguments)
+        self._settings = Settings(**arguments)
         super().__init__(**kwargs)
 
     def update(self, preds: Images, target: Images) -> None:

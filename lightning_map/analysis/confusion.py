@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.pairs import Edges
 from lightning_map.inputs.instances import ImageRows
-from lightning_map.ops import mask_of, rows_at
+from lightning_map.ops import constant, mask_of, order_by, rows_at
 from lightning_map.protocols import Protocol
 
 
@@ -49,13 +49,14 @@ def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float
     found = detections.at(matches.detection)
 
     def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:
-        flags = torch.tensor(present, device=image.device).expand(image.shape[0], 2)
+        flags = constant(present, torch.bool, image.device).expand(image.shape[0], 2)
         return Confusions(image, torch.stack([predicted, true], 1), flags)
 
-    return Confusions.cat(
+    confusions = Confusions.cat(
         [
             rows(found.image, found.label, rows_at(ground_truth.label, matches.gt), [True, True]),
             rows(alarms.image, alarms.label, alarms.label, [True, False]),
             rows(misses.image, misses.label, misses.label, [False, True]),
         ]
     )
+    return confusions.at(order_by(confusions.image, pooled.instances.image_count))

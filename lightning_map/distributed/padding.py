@@ -16,13 +16,14 @@ from lightning_map.distributed.seen import CLOSER, NEAR, SAME, SeenImages, inter
 
 # Twins are sought for this many images at each end, of which some may be too blank to tell.
 _ANCHORS = 32
-_ROUNDING = 1e-5
 
 
 class _Deal(NamedTuple):
     """One account of how the images were dealt. The greatest is the best."""
 
     twins_explained: int
+    #: Minus the number of supposed copies whose predictions belie it.
+    credibility: int
     is_one_loader: bool
     real_count: int
 
@@ -30,12 +31,16 @@ class _Deal(NamedTuple):
 def without_padding(seen: SeenImages, ranks: list[np.ndarray]) -> np.ndarray:
     """The real images of the `ranks`, in the order that they were dealt."""
     dealt, count = interleaved(ranks), len(ranks[0])
-    if len(ranks) == 1 or any(len(images) != count for images in ranks):
+    if any(len(images) != count for images in ranks):
         return dealt
-    twins_of = cache(partial(_twins, seen, dealt, is_telling=count == 1 or (count > 0 and seen.is_varied(dealt))))
+    # Where all ground truth is the same, as from a still camera, only predictions can tell.
+    is_telling = count > 0 and (seen.is_varied(dealt) or (count == 1 and bool(seen.predictions.any())))
+    twins_of = cache(partial(_twins, seen, dealt, is_telling=is_telling))
     anchors = [image for image in (*dealt[:_ANCHORS].tolist(), *dealt[-_ANCHORS:].tolist()) if len(twins_of(image))]
-    best, real = _Deal(0, True, len(dealt)), dealt
-    for block in (size for size in range(1, count + 1) if count % size == 0) if anchors else ():
+    best, real = _Deal(0, 0, True, len(dealt)), dealt
+    # A rank that is left alone holds what was gathered from all, in order.
+    blocks = [size for size in range(1, count + 1) if count % size == 0] if anchors and len(ranks) > 1 else [count]
+    for block in blocks if anchors else ():
         order = np.stack(ranks).reshape(len(ranks), -1, block).swapaxes(0, 1).ravel()
         deal, is_real = _explain(seen, order, len(ranks) * block, anchors, twins_of)
         if deal > best:
@@ -46,7 +51,7 @@ def without_padding(seen: SeenImages, ranks: list[np.ndarray]) -> np.ndarray:
 def _twins(seen: SeenImages, images: np.ndarray, anchor: int, is_telling: bool) -> np.ndarray:
     """The other images that could be copies of the `anchor`, or its original, and that nothing else explains."""
     same: np.ndarray = images[(seen.ground_truth[images] == seen.ground_truth[anchor]) & (images != anchor)]
-    distance = np.maximum(seen.distance(same, anchor), _ROUNDING)
+    distance = np.maximum(seen.distance(same, anchor), SAME / CLOSER)
     if seen.predictions[anchor].any():
         order = np.argsort(distance)
         nearer, further = distance[order][:-1], distance[order][1:]
@@ -65,7 +70,7 @@ def _explain(
     position[order] = np.arange(len(order))
     is_real = np.ones(len(order), dtype=bool)
     # Each of several loaders pads its own last round. One is believed if it is the last, or follows a known one.
-    starts, queue, explained = {0}, list(anchors), set()
+    starts, queue, explained, doubts = {0}, list(anchors), set(), {}
     for anchor in queue:
         places = np.sort(position[[anchor, *twins_of(anchor)]])
         loader = _loader(seen, order, round_size, places) if len(places) > 1 else None
@@ -73,18 +78,20 @@ def _explain(
             continue
         is_real[loader.padding : loader.end] = False
         explained.add(int(places[0]))
+        doubts[loader.end] = loader.doubts
         if loader.end not in starts:
             queue += order[loader.end : loader.end + _ANCHORS].tolist()
         starts |= {loader.start, loader.end}
-    return _Deal(len(explained), starts <= {0, len(order)}, int(is_real.sum())), is_real
+    return _Deal(len(explained), -sum(doubts.values()), starts <= {0, len(order)}, int(is_real.sum())), is_real
 
 
 class _Loader(NamedTuple):
-    """Where a loader's images start, where its padding starts, and where that ends."""
+    """Where a loader's images start, where its padding starts and ends, and how many of those images look unlike copies."""
 
     start: int
     padding: int
     end: int
+    doubts: int
 
 
 def _loader(seen: SeenImages, order: np.ndarray, round_size: int, places: np.ndarray) -> _Loader | None:
@@ -102,4 +109,10 @@ def _loader(seen: SeenImages, order: np.ndarray, round_size: int, places: np.nda
     copies, originals = order[padding:end], order[padding - period : end - period]
     if (seen.ground_truth[copies] != seen.ground_truth[originals]).any() or (period < round_size and not is_alone):
         return None
-    return None if is_weak and np.median(seen.distance(copies, originals)) > SAME else _Loader(start, padding, end)
+    distance = seen.distance(copies, originals)
+    # Equal ground truth proves nothing where many images have it, so there the predictions must agree as the twins' do.
+    is_unlike = distance > max(SAME, CLOSER * seen.distance(order[places[1:]], order[first]).max())
+    doubts = int((is_unlike & (seen.sharing[copies] > len(places))).sum())
+    if 2 * doubts > len(copies) or (is_weak and np.median(distance) > SAME):
+        return None
+    return _Loader(start, padding, end, doubts)

@@ -36,6 +36,12 @@ class SeenImages:
     def by_rank(self) -> list[np.ndarray]:
         return np.split(np.arange(len(self.rank)), np.cumsum(self.counts[:-1], dtype=np.int64))
 
+    @cached_property
+    def sharing(self) -> np.ndarray:
+        """`[T]`: how many images have each one's ground truth."""
+        _, kind, counts = np.unique(self.ground_truth, return_inverse=True, return_counts=True)
+        return counts[kind]
+
     def distance(self, first: np.ndarray, second: np.ndarray | int) -> np.ndarray:
         """`[n]`: by what share the predictions for pairs of images differ."""
         return relative_distance(self.predictions[first], self.predictions[second])

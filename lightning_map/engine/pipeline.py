@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_map.distributed.fingerprints import ground_truth_checksums
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.overlaps import Overlaps
 from lightning_map.engine.records import Records
 from lightning_map.geometry import Geometry
@@ -95,11 +96,11 @@ def _without_meaningless_sizes(tables: Tables, settings: Settings, findings: Cou
     """Ignore all ground truth in the size ranges that its shape or its units give no meaning, so they are undefined."""
 
     def corrected(iou_type: str, records: Records) -> Records:
-        has_areas, sizes = settings.geometries[iou_type].has_areas, settings.scoring.protocols[iou_type].area_ranges[1:]
+        has_areas, protocol = settings.geometries[iou_type].has_areas, settings.scoring.protocols[iou_type]
         is_normalised = findings[f"{iou_type} in fractions"] and not findings[f"{iou_type} in pixels"]
-        bits = sum(2 << at for at, size in enumerate(sizes) if not has_areas or (is_normalised and size in SIZES))
-        true = records.ground_truth
-        return replace(records, ground_truth=replace(true, ignored=true.ignored | bits)) if bits else records
+        sizes = enumerate(protocol.area_ranges[1:], 1)
+        bits = sum(1 << index for index, size in sizes if not has_areas or (is_normalised and size in SIZES))
+        return records.ignoring(bits, Lanes(protocol, records.device)) if bits else records
 
     by_class, pooled = (
         {iou_type: corrected(iou_type, records) for iou_type, records in part.items()}

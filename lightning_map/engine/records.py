@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.inputs.instances import ImageRows
-from lightning_map.ops import compare, indices_of, rows_at
+from lightning_map.ops import compare, constant, indices_of, rows_at
 
 #: What a detection that matches in some lane has for `ignored`: every bit, as its match record speaks for it.
 MATCHED = -1
@@ -62,6 +62,16 @@ class Records:
         tp, fp = (lanes.holds(words, threshold, area) for words in (self.matches.tp, self.matches.fp))
         counted = (~self.detections.ignored & (1 << area)).bool().scatter_(0, matched, tp | fp)
         return counted.new_zeros(counted.shape).scatter_(0, matched, tp), counted
+
+    def ignoring(self, areas: int, lanes: Lanes) -> "Records":
+        """With all ground truth ignored in the area ranges whose bits are set in `areas`."""
+        kept = lanes.of_areas(constant([~areas], torch.int64, self.device))
+        matches, ground_truth = self.matches, self.ground_truth
+        matches, ground_truth = (
+            replace(matches, tp=matches.tp & kept),
+            replace(ground_truth, ignored=ground_truth.ignored | areas),
+        )
+        return Records(self.detections, matches, ground_truth)
 
     def limited(self, limit: int, lanes: Lanes) -> "Records":
         """As if matched under a lower cap, which changes nothing for the detections within it."""

@@ -48,7 +48,7 @@ def load(
     try:
         ground_truth = read_ground_truth(Path(truth), options, settings)
         sides = [read_predictions(Path(path), options, settings, ground_truth) for path in predictions]
-        _check_ground_truth(ground_truth)
+        _check_ground_truth(ground_truth, settings.layout.target["boxes"].default is None)
         images = join_images(ground_truth, sides, options)
         in_pixels = scale_to_pixels(ground_truth, sides, images, options)
     except OSError as error:
@@ -75,11 +75,10 @@ def load(
     return Loaded(settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides])
 
 
-def _check_ground_truth(ground_truth: Annotations) -> None:
+def _check_ground_truth(ground_truth: Annotations, needs_boxes: bool) -> None:
     sides = ground_truth.boxes[:, 2:] if ground_truth.boxes.shape[1] == 4 else ground_truth.boxes[:, :0]
-    ground_truth.refuse(
-        ~np.isfinite(ground_truth.boxes).all(1) | (sides < 0).any(1), "the box is not finite, or has a negative side"
-    )
+    is_bad = (~np.isfinite(ground_truth.boxes).all(1) & needs_boxes) | (sides < 0).any(1)
+    ground_truth.refuse(is_bad, "the box is not finite, or has a negative side")
     if ground_truth.has_category_ids and ground_truth.names:
         ground_truth.refuse(
             ~np.isin(ground_truth.label, list(ground_truth.names)), "its category_id is not among the 'categories'"

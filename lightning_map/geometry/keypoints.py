@@ -66,7 +66,6 @@ class Keypoints(Geometry):
         boxes = widen(self.ground_truth["boxes"])
         width, height = sides_of(boxes, options.box_format)
         check_ground_truth(instances, boxes, (width, height), options.box_format)
-        self.gt_areas = width * height * _BOX_FILL
         ground_truth = self.ground_truth["keypoints"].double()
         labelled = ground_truth[..., 2] > 0
         points = ground_truth[..., :2].permute(2, 0, 1).where(labelled, 0.0)
@@ -77,9 +76,11 @@ class Keypoints(Geometry):
         # A keypoint's target is a rectangle: a point if labelled, and three times the box for a person with no labels.
         self.low = self.high = points.contiguous()
         if protocol.arithmetic == "yolo":
-            self.scale = self.gt_areas + YOLO_EPSILON
+            self.gt_areas = width * height
+            self.scale = self.gt_areas * _BOX_FILL + YOLO_EPSILON
             self.counts = labelled.sum(1).double() + YOLO_EPSILON
         else:
+            self.gt_areas = width * height * _BOX_FILL
             self.unlabelled = ~labelled.any(1)
             corner, sides = corners_of(boxes, options.box_format).T[:2], torch.stack([width, height])
             nobody = self.unlabelled[:, None]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_map.inputs.columns import Column, column_on, join_column
 from lightning_map.inputs.fields import Field, Layout
+from lightning_map.inputs.foreign import as_mapping
 from lightning_map.inputs.image_ids import BatchIds, join_ids, read_ids
 from lightning_map.inputs.sides import Images, PerImage, Side, WholeBatch, filled
 from lightning_map.ops import CPU, moved
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
 
 def read_batch(preds: Images, target: Images, layout: Layout) -> Batch:
     """Check a batch, and copy the fields of the `layout`."""
-    found, true = _side("preds", preds, frozenset()), _side("target", target, layout.image_keys)
+    found, true = _side("preds", preds, layout), _side("target", target, layout)
     if len(found.counts) != len(true.counts):
         lengths = f"{len(found.counts)} and {len(true.counts)}"
         raise ValueError(f"`preds` and `target` must have the same length, got {lengths} images")
@@ -72,13 +73,13 @@ def join_batches(batches: Sequence[Batch], layout: Layout) -> Batch:
     )
 
 
-def _side(name: str, images: Images, image_keys: frozenset[str]) -> Side:
-    if type(images) is list:
-        return PerImage(name, images, image_keys)
-    if isinstance(images, Mapping):
+def _side(name: str, images: Images, layout: Layout) -> Side:
+    if type(images) is not list and isinstance(images, Mapping):
         return WholeBatch(name, images)
     if isinstance(images, Sequence) and not isinstance(images, str):
-        return PerImage(name, images, image_keys)
+        if images and type(images[0]) is not dict:
+            images = [as_mapping(image, layout) for image in images]
+        return PerImage(name, images, layout.image_keys if name == "target" else frozenset())
     raise ValueError(
         f"`{name}` must be a sequence with one mapping for each image, or one mapping for the whole batch, "
         f"got {type(images).__name__}"

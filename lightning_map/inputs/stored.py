@@ -104,16 +104,29 @@ def _batch(entries: dict[str, Any], layout: Layout) -> Batch:
     return Batch(Rows(found, groups[0]), Rows(true, groups[1]), groups[2], entries["image_id"])
 
 
+def _keypoint_sizes_of_version_1(columns: dict[str, list[Tensor]], layout: Layout) -> dict[str, list[Tensor]]:
+    """There, a person without an `area` had all of their box's, and a predicted box without area stood for none."""
+
+    def areas(boxes: Tensor) -> Tensor:
+        near, other = boxes.double().reshape(-1, 2, 2).unbind(1)
+        return (other - near if layout.box_format == "xyxy" else other).prod(1)
+
+    given = zip(columns["target_area"], map(areas, columns["target_boxes"]), strict=True)
+    sizes = {"target_area": [own.where(area <= 0, area) if area.numel() else own for area, own in given]}
+    if layout.preds.get("boxes", VALID).default is not None:
+        sizes["pred_boxes"] = [
+            part.double().reshape(-1, 4).where(areas(part)[:, None] != 0, torch.nan) for part in columns["pred_boxes"]
+        ]
+    return sizes
+
+
 def _from_version_1(stored: Mapping[str, Any], layout: Layout) -> dict[str, list[Tensor]]:
     columns = {_VERSION_1_NAMES.get(name, name): parts for name, parts in stored.items()}
     if "listed_counts" in columns:
         names = "neg_category_ids_counts", "not_exhaustive_category_ids_counts", "lists_negatives"
         columns |= {name: [part[:, at] for part in columns["listed_counts"]] for at, name in enumerate(names)}
-    if "pred_keypoints" in columns and layout.preds.get("boxes", VALID).default is not None:
-        # Zeros stood for a prediction without a box.
-        columns["pred_boxes"] = [
-            part.double().where(part.any(-1, keepdim=True), torch.nan) for part in columns["pred_boxes"]
-        ]
+    if "pred_keypoints" in columns and "pred_masks" not in columns:
+        columns |= _keypoint_sizes_of_version_1(columns, layout)
     optional = [
         prefix + field.key for prefix, fields in _groups(layout) for field in fields if field.default is not None
     ]

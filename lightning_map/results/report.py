@@ -16,6 +16,7 @@ from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
 from lightning_map.inputs.image_ids import shown_ids
+from lightning_map.ops import CPU
 from lightning_map.protocols import Protocol
 from lightning_map.results import plots, stored
 from lightning_map.results.comparable import check_same_ground_truth
@@ -76,7 +77,7 @@ class Report(Tabulated):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, from which `Report.load` gives all of this report back, in this and any later release."""
-        torch.save(self.__getstate__(), path)
+        torch.save(stored.to_stored(self._evaluation, self._only_type, CPU), path)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":

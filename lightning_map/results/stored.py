@@ -14,6 +14,7 @@ import torch
 from lightning_map.engine.pipeline import Checksums, Evaluation, Tables
 from lightning_map.engine.records import DetectionRecords, GroundTruthRecords, MatchRecords, Records
 from lightning_map.inputs.image_ids import as_array
+from lightning_map.ops import Table
 from lightning_map.protocols import AreaRange, Interpolation
 from lightning_map.protocols import stored as protocols
 from lightning_map.settings import Scoring
@@ -26,11 +27,14 @@ _FORMAT = "lightning_map report"
 Stored = tuple[Evaluation, str | None]
 
 
-def to_stored(evaluation: Evaluation, iou_type: str | None) -> dict[str, Any]:
+def to_stored(evaluation: Evaluation, iou_type: str | None, device: torch.device | None = None) -> dict[str, Any]:
     scoring, tables = evaluation.scoring, evaluation.tables
 
+    def columns(table: Table) -> dict[str, torch.Tensor]:
+        return {name: column.to(device) for name, column in vars(table).items()}
+
     def plain(part: dict[str, Records]) -> dict[str, Any]:
-        return {key: {name: dict(vars(table)) for name, table in vars(part[key]).items()} for key in part}
+        return {key: {name: columns(table) for name, table in vars(part[key]).items()} for key in part}
 
     return {
         "format": _FORMAT,
@@ -40,7 +44,7 @@ def to_stored(evaluation: Evaluation, iou_type: str | None) -> dict[str, Any]:
         "image_ids": evaluation.image_ids.tolist(),
         "by_class": plain(tables.by_class),
         "pooled": plain(tables.pooled),
-        "checksums": {key: dict(vars(table)) for key, table in tables.checksums.items()},
+        "checksums": {key: columns(table) for key, table in tables.checksums.items()},
     }
 
 

@@ -1,5 +1,6 @@
 """Every rank gets the result of one process, bit for bit."""
 
+import threading
 from dataclasses import replace
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_map import MeanAveragePrecision
+from lightning_map.distributed import exchange
 from lightning_map.engine.assignment import Assignment
 from lightning_map.protocols import PROTOCOLS
 from tests.support.ranks import own_device, ranks, with_warnings  # noqa: F401
@@ -325,7 +327,7 @@ def test_few_collectives_and_bytes(ranks, workload, all_hits):
 def matched_images():
     with mock.patch("lightning_map.engine.pipeline.Assignment", wraps=Assignment) as spy:
         own_metric(strided(scene(), 2)).compute()
-    return [call.args[0].image_count for call in spy.call_args_list]
+    return [call.args[0].instances.image_count for call in spy.call_args_list]
 
 
 def test_each_rank_matches_only_its_own_images(ranks):
@@ -457,6 +459,113 @@ def test_a_collection_with_an_idle_rank(ranks):
     for result in ranks.run(2, collected):
         for name in ("coco", "voc07"):
             assert result[f"{name}_map"] == computed(*sides(scene()), protocol=name)["map"]
+
+
+def stored_share(updates=True):
+    metric = own_metric(strided(scene(), 2) if updates else [[], []])
+    metric.persistent(True)
+    return metric.state_dict()
+
+
+def resumed(states, **arguments):
+    metric = MeanAveragePrecision(**arguments)
+    metric.load_state_dict(states[dist.get_rank() if dist.is_initialized() else 0])
+    return error_of(metric.compute) or metric.compute()
+
+
+def test_a_state_from_several_ranks_is_scored_only_when_it_is_whole(ranks):
+    states = ranks.run(2, stored_share)
+    for result in ranks.run(2, resumed, states):
+        assert_identical(result, computed(*sides(scene())))
+    for kind, message in [*ranks.run(2, resumed, states[:1] * 2), resumed(states)]:
+        assert kind is ValueError
+        assert "saved on 2 ranks, but only the images of rank(s) [0]" in message
+    assert_identical(resumed(states, sync_on_compute=False), computed(*sides(scene()[::2])))
+
+    merged, other = MeanAveragePrecision(), MeanAveragePrecision()
+    merged.load_state_dict(states[0])
+    other.load_state_dict(states[1])
+    merged.merge_state(other)
+    assert len(merged.report().image_ids) == IMAGES
+    other.reset()
+    assert other.compute()["map"] == resumed(ranks.run(2, stored_share, False))["map"] == -1
+
+
+def cloned():
+    return own_metric([scene(), []]).clone().compute()
+
+
+def test_a_clone_is_whole_even_with_an_idle_rank(ranks):
+    for result in ranks.run(2, cloned):
+        assert_identical(result, computed(*sides(scene())))
+
+
+def with_a_late_rank():
+    metric, said = own_metric(strided(scene(), 2)), threading.Event()
+    signal = dist.new_group(backend="gloo")
+    messages = []
+
+    def report(message):
+        messages.append(message)
+        dist.barrier(signal)
+        said.set()
+
+    if dist.get_rank() == 1:
+        dist.barrier(signal)  # so it comes only once rank 0 has spoken
+        metric.compute()
+        return messages
+    with mock.patch.object(exchange, "PATIENCE", 0.05), mock.patch.object(exchange._log, "warning", report):
+        metric.compute()
+    said.wait()
+    return messages
+
+
+def test_a_rank_that_waits_long_says_why(ranks):
+    (message,), none = ranks.run(2, with_a_late_rank)
+    assert message.startswith("Rank 0 has waited")
+    assert "`compute()` called on rank 0 alone" in message
+    assert not none
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", ["cuda:1", "cuda:1"], "cpu"),
+        ("cuda:nccl", ["cuda:3", "cpu"], "cuda:3"),
+        ("cuda:nccl", ["cpu", "cuda:2"], "cuda:2"),
+        ("cuda:nccl", ["cpu", "cpu"], "cuda"),
+        ("xpu:xccl", ["xpu:1", "cpu"], "xpu:1"),
+    ],
+)
+def test_messages_go_from_a_device_that_the_backend_serves(config, devices, expected):
+    with mock.patch.multiple(dist, is_initialized=lambda: True, get_backend_config=lambda group: config):
+        assert exchange.Exchange(list, None, tuple(map(torch.device, devices)))._wire_device() == torch.device(expected)
+
+
+class WithExtras(MeanAveragePrecision):
+    def __init__(self):
+        super().__init__()
+        self.add_state("seen", torch.tensor(0), "sum")
+
+    def update(self, preds, target):
+        super().update(preds, target)
+        self.seen += len(preds)
+
+    def compute(self):
+        return super().compute() | {"seen": self.seen}
+
+
+def with_own_states():
+    metric = WithExtras().to(own_device())
+    step = metric(*sides(strided(scene(), 2)[dist.get_rank()]))
+    with metric.sync_context():
+        synced = metric.compute()
+    return [int(result["seen"]) for result in (step, metric.compute(), synced, vars(metric))], float(synced["map"])
+
+
+def test_a_subclasss_own_states_are_synced(ranks):
+    value = float(computed(*sides(scene()))["map"])
+    assert ranks.run(2, with_own_states) == [([6, 11, 11, 6], value), ([5, 11, 11, 5], value)]
 
 
 def in_pairs():

@@ -70,7 +70,7 @@ def case(loaders, counted, warning=None, **arguments):
     return loaders, counted, warning, arguments
 
 
-ASKS_FOR_IDS, BAD_IDS = "Add a unique integer `image_id`", "does not identify"
+ASKS_FOR_IDS, BAD_IDS = "Add a unique `image_id`", "does not identify"
 # On three ranks, seven images are dealt as [0, 3, 6], [1, 4, 0] and [2, 5, 1].
 CASES = {
     "padding": case(lambda: loader(DATA), DATA),
@@ -84,7 +84,7 @@ CASES = {
     "two loaders": case(lambda: [loader(DATA), loader(OTHER)], DATA + OTHER),
     "two loaders with ids": case(lambda: [loader(NAMED), loader(NAMED_OTHER)], NAMED + NAMED_OTHER),
     "one data set twice": case(lambda: [loader(DATA), loader(DATA)], DATA + DATA),
-    "one data set twice with ids": case(lambda: [loader(NAMED), loader(NAMED)], DATA + DATA, BAD_IDS),
+    "one data set twice with ids": case(lambda: [loader(NAMED), loader(NAMED)], NAMED, "`reset()`"),
     "limit before the padding": case(lambda: loader(DATA), DATA[:6], limit_val_batches=1),
     "limit at the padding": case(lambda: loader(DATA, batch_size=1), DATA, limit_val_batches=3),
     "loader drops last": case(lambda: loader(DATA, drop_last=True), DATA[:6]),
@@ -110,11 +110,10 @@ CASES = {
     ),
     "own sampler that pads one block": case(
         lambda: loader(DATA, sampler=Listed([0, 1, 2], [3, 4, 5], [6, 0, 1])),
-        pick(0, 3, 6, 1, 4, 0, 2, 5, 1),
-        ASKS_FOR_IDS,
+        DATA,
         **OWN_SAMPLER,
     ),
-    "a data set for each rank": case(lambda: loader(BLANK[:2]), BLANK, **OWN_SAMPLER),
+    "a data set for each rank": case(lambda: loader(BLANK[:2]), BLANK, ASKS_FOR_IDS, **OWN_SAMPLER),
     "a skipped image": case(lambda: loader(skipping(DATA, 6)), pick(0, 1, 2, 3, 4, 5, 0, 1), ASKS_FOR_IDS),
     "a skipped image with ids": case(lambda: loader(skipping(NAMED, 3)), NAMED[:3] + NAMED[4:]),
     "iterable": case(lambda: loader(Stream()), DATA),
@@ -187,6 +186,31 @@ def test_shuffled_training_epochs(ranks, arguments, images):
     assert ranks.run(3, trained, PACKAGES[0], **arguments) == [(images, [])] * 3
 
 
+def logged_in_the_training_hook():
+    def on_train_epoch_end(self):
+        self.reports.append(self.metrics[0].log_to(self, prefix="val_"))
+
+    hooks = {"on_validation_epoch_end": lambda self: None, "on_train_epoch_end": on_train_epoch_end}
+    model = detector(PACKAGES[0], overrides=hooks)
+    quietly(ddp(PACKAGES[0], num_sanity_val_steps=0).fit, model, loader(OTHER), loader(DATA))
+    return ([report.to_dict() for report in model.reports],)
+
+
+def test_validation_data_logged_at_the_end_of_the_training_epoch(ranks):
+    assert_reports(ranks, ranks.run(3, logged_in_the_training_hook), DATA, DATA)
+
+
+def computed_in_the_hook():
+    hooks = {"on_validation_epoch_end": lambda self: self.reports.append(self.metrics[0].report())}
+    model = detector(PACKAGES[0], overrides=hooks)
+    quietly(ddp(PACKAGES[0]).validate, model, loader(DATA), verbose=False)
+    return ([report.to_dict() for report in model.reports],)
+
+
+def test_padding_counts_once_without_log_to(ranks):
+    assert_reports(ranks, ranks.run(3, computed_in_the_hook), DATA)
+
+
 class Drawn(Listed):
     def __iter__(self):
         return iter([random.randrange(7), np.random.randint(7), int(torch.randint(7, ())), 0])
@@ -206,7 +230,7 @@ def next_draws(logs):
     return random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), generator=generator).item()
 
 
-def test_the_replay_leaves_random_generators_alone(ranks):
+def test_log_to_leaves_random_generators_alone(ranks):
     assert ranks.run(3, next_draws, True) == ranks.run(3, next_draws, False)
 
 

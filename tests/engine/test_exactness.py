@@ -88,7 +88,8 @@ def test_float64_boxes_round_as_in_pycocotools(box_format, scale, shift, device)
             item["boxes"][:, 2:] -= item["boxes"][:, :2]
     for item in preds:
         item["scores"] = item["scores"].double() - 0.4 + 1e-12 * torch.arange(len(item["scores"]))
-    check(preds, target, device, box_format=box_format)
+    # Ranges of their own, as COCO's are undefined for boxes that are this small.
+    check(preds, target, device, {"areaRng": [[0, 1e10], [0, 50]]}, box_format=box_format, area_ranges={"s": (0, 50)})
 
 
 def test_a_chain_of_overlapping_objects(device):
@@ -103,7 +104,7 @@ def test_many_identical_boxes(device):
     check([image(boxes, scores=[0.5] * 60)], [image(boxes[:45])], device)
 
 
-def test_a_detector_like_set_large_enough_for_the_radix_sort(device):
+def test_a_detector_like_set(device):
     preds, target = generate(Workload(80, 4, 7, 100), seed=5)
     result = computed(preds, target, device, extended_summary=True)
     assert_same_arrays(result, run_pycocotools(preds, target))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from shapely.geometry import Polygon
+from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
 
 from lightning_map import MeanAveragePrecision
@@ -23,9 +24,7 @@ def with_masks(images, convert):
 
 
 def state_bytes(metric):
-    return sum(
-        part.nbytes for parts in metric.metric_state.values() if isinstance(parts, list) for part in parts if len(part)
-    )
+    return sum(leaf.nbytes for leaf in tree_leaves(metric.metric_state) if isinstance(leaf, torch.Tensor))
 
 
 class TestMasks:
@@ -74,8 +73,8 @@ class TestMasks:
         masks = torch.rand(4, *size, generator=torch.Generator().manual_seed(0)) < density
         runs = [encode(mask) for mask in masks]
         assert [compress(mask)["counts"] for mask in masks] == [run["counts"].decode() for run in runs]
-        for strips in (from_dense(masks), read_run_lengths(runs, [size] * 4)):
-            decoded = [to_dense(changes, *size) for changes in strips.changes.split(strips.counts.tolist())]
+        for strips in (*from_dense([masks]), *from_dense([masks[:1], masks[1:]]), read_run_lengths(runs, [size] * 4)):
+            decoded = [to_dense(changes, *size) for changes in strips.values.split(strips.counts.tolist())]
             assert torch.equal(torch.stack(decoded), masks)
 
     def test_huge_run_length_masks_stay_small(self):
@@ -170,6 +169,22 @@ class TestKeypoints:
         assert_same_arrays(result, run_pycocotools(preds, target, "keypoints", kpt_oks_sigmas=sigmas))
         with pytest.raises(ValueError, match=r"\(N, 17, 3\).*keypoint_sigmas"):
             filled(preds, target, iou_type="keypoints")
+
+    @pytest.mark.parametrize(("box", "expected"), [([5.0, 5, 5, 5], 1), (None, 0.5)])
+    def test_a_prediction_with_an_empty_box_has_size_0_and_one_without_a_box_its_keypoints(self, box, expected):
+        points, labels = torch.tensor([[[0.0, 0, 2], [60, 60, 2]]]), torch.tensor([0])
+        person = {"boxes": torch.tensor([[0.0, 0, 60, 60]]), "keypoints": points, "labels": labels}
+        stray = {"keypoints": points + 500, "labels": labels, "scores": [0.9]} | ({"boxes": [box]} if box else {})
+        preds, target = [person | {"scores": [0.5]}, stray], [person, {"image_id": 1}]
+        assert computed(preds, target, iou_type="keypoints", keypoint_sigmas=[0.1] * 2)["map_medium"] == expected
+
+    @pytest.mark.parametrize(("area", "scale"), [({}, 0.53 * 5000), ({"area": [900.0]}, 900)])
+    def test_without_an_area_the_scale_is_a_share_of_the_box(self, area, scale):
+        shared = {"boxes": torch.tensor([[0.0, 0, 100, 50]]), "labels": torch.tensor([0])}
+        found = shared | {"keypoints": torch.tensor([[[13.0, 14, 1]]]), "scores": torch.ones(1)}
+        truth = shared | {"keypoints": torch.tensor([[[10.0, 10, 2]]])} | area
+        result = computed([found], [truth], iou_type="keypoints", keypoint_sigmas=[0.05], extended_summary=True)
+        assert float(result["ious"][0, 0]) == pytest.approx(math.exp(-25 / (0.1**2 * scale * 2)), abs=1e-6)
 
     def test_ultralytics_takes_its_area_from_the_box(self):
         shared = {"boxes": torch.tensor([[0.0, 0, 100, 50]]), "labels": torch.tensor([0])}

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from collections import UserDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,8 @@ def test_reference_edge_cases(data, device):
         preds, target = (
             [{k: tensor(k, v) for k, v in item.items()} for item in case[side]] for side in ("preds", "target")
         )
+        if case["name"] == "normalised_boxes_all_small":  # as pycocotools has it, but sizes mean nothing here
+            case["expect"]["map_small"] = -1
         if "expect_error" in case:
             with pytest.raises(ValueError, match=r"must|length"):
                 filled(preds, target, device, **case["kwargs"])
@@ -187,10 +190,14 @@ def test_optional_fields_on_some_images_only():
     [
         *((form, True) for form in (int, np.int32, np.array, torch.tensor)),
         *((lambda x, form=form: form([x]), True) for form in (list, tuple, np.array, torch.tensor)),
-        *((form, False) for form in (str, float, lambda x: [x, x], lambda x: np.array([str(x)]))),
+        *(
+            (form, True)
+            for form in (str, np.str_, lambda x: np.array([str(x)]), lambda x: Path(str(x)), lambda x: x << 70)
+        ),
+        *((form, False) for form in (float, lambda x: [x, x])),
     ],
 )
-def test_integer_ids_order_tied_scores(form, is_used):
+def test_ids_order_tied_scores(form, is_used):
     preds = [image([ELSEWHERE], scores=[0.5]), image([BOX], scores=[0.5])]
     target = [image([]) | {"image_id": form(9)}, image([BOX]) | {"image_id": form(3)}]
     assert computed(preds, target)["map"] == (1 if is_used else 0.5)
@@ -242,7 +249,7 @@ def test_the_functional_form(device):
         {"area_ranges": {"50": (0, 1)}},
         {"area_ranges": [(0, 1)]},
         {"class_names": "cat"},
-        {"class_names": {"cat": 0}},
+        {"class_names": {"cat": "dog"}},
         {"class_frequencies": {1: "rare"}},
         {"keypoint_sigmas": [0]},
         {"unknown": 1},
@@ -283,7 +290,8 @@ def test_a_bad_field_is_named_and_changes_nothing(change, message):
 @pytest.mark.parametrize(
     ("preds", "target", "message"),
     [
-        (NOTHING, [NOTHING], "`preds` must be a sequence"),
+        (NOTHING, [NOTHING], "Put a single image in a list"),
+        (None, [NOTHING], "`preds` must be a sequence"),
         ([NOTHING], [], "same length, got 1 and 0"),
         ([torch.ones(1, 6)], [NOTHING], r"preds\[0\] must be a mapping"),
         ([image([BOX])], [NOTHING], r"preds\[0\]\['scores'\] is missing"),

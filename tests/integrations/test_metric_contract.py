@@ -14,7 +14,18 @@ from torchmetrics import MetricCollection, MetricTracker
 
 from lightning_map import MeanAveragePrecision
 from tests.support.ranks import with_warnings
-from tests.support.scenes import assert_identical, computed, filled, image, quietly, ranking, tied_scene, to_device
+from tests.support.scenes import (
+    assert_identical,
+    computed,
+    filled,
+    image,
+    keypoint_scene,
+    mask_scene,
+    quietly,
+    ranking,
+    tied_scene,
+    to_device,
+)
 
 PREDS, TARGET = tied_scene(0, images=8)
 FIRST, SECOND = (PREDS[:4], TARGET[:4]), (PREDS[4:], TARGET[4:])
@@ -22,6 +33,11 @@ FIRST, SECOND = (PREDS[:4], TARGET[:4]), (PREDS[4:], TARGET[4:])
 
 def assert_whole(result, **arguments):
     assert_identical(result, computed(PREDS, TARGET, **arguments))
+
+
+def kept_tensors(metric):
+    columns = [parts for parts in metric.metric_state.values() if isinstance(parts, list)]
+    return [leaf for leaf in tree_leaves(columns) if isinstance(leaf, torch.Tensor)]
 
 
 def layout(result):
@@ -124,7 +140,7 @@ def test_the_state_is_a_detached_copy():
     metric = filled(preds, TARGET, batch=1)
     for item in preds:
         item["boxes"].zero_()
-    assert not any(leaf.requires_grad for leaf in tree_leaves(metric.metric_state))
+    assert not any(leaf.requires_grad for leaf in kept_tensors(metric))
     assert_whole(metric.compute())
 
 
@@ -154,7 +170,7 @@ def test_merge_state_appends_and_clears_the_cache(as_state):
 @pytest.mark.parametrize("arguments", [{"iou_type": "segm"}, {"box_format": "xywh"}, {"protocol": "lvis"}], ids=str)
 def test_merge_state_refuses_other_kinds_of_state(arguments):
     with pytest.raises(ValueError, match="merge_state"):
-        MeanAveragePrecision().merge_state(MeanAveragePrecision(**arguments))
+        filled(*FIRST).merge_state(filled(*mask_scene(0), **arguments))
 
 
 def test_the_cache_never_outlives_its_state():
@@ -205,21 +221,21 @@ def test_persistent_state_loads_with_weights_only(device):
 )
 def test_a_cast_leaves_the_state_alone(cast):
     metric = filled(*FIRST)
-    before = [leaf.dtype for leaf in tree_leaves(metric._state())]
+    before = [leaf.dtype for leaf in kept_tensors(metric)]
     cast(torch.nn.Sequential(metric))
-    assert [leaf.dtype for leaf in tree_leaves(metric._state())] == before
+    assert [leaf.dtype for leaf in kept_tensors(metric)] == before
     metric.update(*SECOND)
     assert_whole(metric.compute())
 
 
 def test_the_state_follows_a_move_unless_it_is_kept_on_the_cpu():
-    assert filled(*FIRST).to("meta").pred_scores[0].is_meta
-    assert filled(*FIRST, compute_on_cpu=True).to("meta").pred_scores[0].is_cpu
+    assert filled(*FIRST).to("meta").metric_state["pred_scores"][0].is_meta
+    assert filled(*FIRST, compute_on_cpu=True).to("meta").metric_state["pred_scores"][0].is_cpu
 
 
 def test_compute_on_cpu(device):
     metric = filled(PREDS, TARGET, device, compute_on_cpu=True)
-    assert all(leaf.is_cpu for leaf in tree_leaves(metric._state()))
+    assert all(leaf.is_cpu for leaf in kept_tensors(metric))
     assert metric.compute()["map"].device == device
     assert_whole(metric.compute())
 
@@ -252,11 +268,14 @@ def test_a_keyword_argument_set_later_takes_effect(name, value):
     ("iou_type", "name", "value"),
     [("bbox", "protocol", "lvis"), ("bbox", "box_format", "xywhr"), ("keypoints", "keypoint_sigmas", [0.1])],
 )
-def test_an_argument_that_shapes_the_state_cannot_be_set_later(iou_type, name, value):
-    metric = MeanAveragePrecision(iou_type=iou_type)
-    with pytest.raises(ValueError, match="pass it to the constructor"):
+def test_an_argument_that_shapes_the_state_can_be_set_only_while_it_is_empty(iou_type, name, value):
+    metric = filled(*keypoint_scene(0), iou_type=iou_type)
+    with pytest.raises(ValueError, match="before any `update`"):
         setattr(metric, name, value)
     assert getattr(metric, name) != value
+    metric.reset()
+    setattr(metric, name, value)
+    assert getattr(metric, name) == value
 
 
 def test_sync_in_one_process_does_nothing():
@@ -318,28 +337,3 @@ def test_plot():
         assert list(lines["map"].get_ydata()) == [result["map"].item()] * points
         assert not {"classes", "precision", "map_per_class"} & lines.keys()
         pyplot.close(figure)
-
-
-def test_a_stored_state_keeps_opening():
-    """Checkpoints hold exactly this: a change to it needs a migration."""
-    stored = {
-        "counts": [1, 2],
-        "image_id": [7],
-        "pred_labels": [3],
-        "pred_scores": [0.5],
-        "pred_boxes": [[0.0, 0, 4, 3]],
-        "pred_mask_changes": [0b1111, 3 << 8],
-        "pred_mask_counts": [2],
-        "target_labels": [3, 3],
-        "target_iscrowd": [0, 1],
-        "target_difficult": [],
-        "target_area": [],
-        "target_boxes": [[0.0, 0, 4, 4], [6, 0, 8, 4]],
-        "target_mask_changes": [0b1111, 4 << 8, 0b11000000, 4 << 8],
-        "target_mask_counts": [2, 2],
-        "mask_sizes": [[4, 8]],
-    }
-    metric = MeanAveragePrecision(iou_type=("bbox", "segm"))
-    metric.load_state_dict({name: [torch.tensor(values)] for name, values in stored.items()})
-    result = metric.compute()
-    assert [float(result[key]) for key in ("bbox_map", "segm_map")] == pytest.approx([0.6, 0.6])

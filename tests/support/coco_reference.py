@@ -27,6 +27,8 @@ def _annotations(images, iou_type, box_format):
                 x, y, w, h = item["boxes"][index].tolist()
                 record["bbox"] = [x, y, w - x, h - y] if box_format == "xyxy" else [x, y, w, h]
                 record["area"] = record["bbox"][2] * record["bbox"][3]
+                if iou_type == "keypoints" and "scores" not in item:
+                    record["area"] *= 0.53  # as CrowdPose's evaluator has it
             if iou_type == "keypoints":
                 points = item["keypoints"][index].double()
                 record |= {"keypoints": points.flatten().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}

@@ -1,5 +1,6 @@
 """Real processes in a real process group, started once and given one function after another."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -18,6 +19,7 @@ import torch.distributed as dist
 MOST_RANKS = 4
 TIMEOUT = 120
 _SLOW_IMPORTS = ["lightning_map.metric", "pytorch_lightning", "lightning.pytorch", "torch._dynamo", "pytest"]
+_SLOW_IMPORTS += ["accelerate", "transformers.trainer"]
 # NCCL needs a GPU for each rank. Over Gloo they can share one, which still runs the merge there.
 SETUPS = {"gloo": ("gloo", "cpu")}
 if torch.cuda.is_available():
@@ -90,6 +92,26 @@ def ranks(request):
 def own_device():
     """Where the calling process computes."""
     return _own_device
+
+
+class _Sent(Exception):
+    pass
+
+
+def as_ranks(call, metrics):
+    """What `call(metric)` gives on rank 0, if the `metrics` are those of all ranks. It needs no processes."""
+    messages = []
+
+    def keep(message, group):
+        messages.append(message)
+        raise _Sent
+
+    for metric in metrics:
+        metric.distributed_available_fn, metric.dist_sync_fn = lambda: True, keep
+        with contextlib.suppress(_Sent):
+            call(metric)
+    metrics[0].dist_sync_fn = lambda message, group: messages
+    return call(metrics[0])
 
 
 def with_warnings(call, *args, **kwargs):

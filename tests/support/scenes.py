@@ -107,7 +107,23 @@ def federated_scene(seed):
     return preds, [item | {"neg_category_ids": [0], "not_exhaustive_category_ids": [1]} for item in target]
 
 
+def whole_batch(images, filler=7, valid=True):
+    """One mapping for all `images`, each padded with `filler` to one row more than the longest has."""
+    counts = torch.tensor([len(item["labels"]) for item in images])
+    rows = int(counts.max()) + 1
+
+    def column(key):
+        values = [item[key] for item in images]
+        if not isinstance(values[0], torch.Tensor) or key == "image_id":
+            return values
+        return torch.stack([torch.cat([v, v.new_full((rows - len(v), *v.shape[1:]), filler)]) for v in values])
+
+    return {key: column(key) for key in images[0]} | ({"valid": torch.arange(rows) < counts[:, None]} if valid else {})
+
+
 def to_device(images, device):
+    if isinstance(images, dict):
+        return to_device([images], device)[0]
     return [{k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in item.items()} for item in images]
 
 

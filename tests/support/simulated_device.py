@@ -59,7 +59,9 @@ def simulated_device():
     factories.impl("_copy_from", lambda source, to, *rest: _call(aten.copy_.default, to, source, *rest), "PrivateUse1")
     for op in (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default):
         factories.impl(op, partial(_call, op), "PrivateUse1")
-    _libraries.extend([fallback, factories])  # their kernels go when they do
+    autocast = torch.library.Library("_", "IMPL")
+    autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _libraries.extend([fallback, factories, autocast])  # their kernels go when they do
     return torch.device("sim", 0)
 
 
