@@ -16,12 +16,11 @@ from lightning_map.distributed.shards import Job
 from lightning_map.engine.pipeline import Evaluation, evaluate
 from lightning_map.inputs.batch import read_batch
 from lightning_map.inputs.fields import Layout
-from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Images
 from lightning_map.integrations.lightning import epoch_log
 from lightning_map.integrations.samplers import announced_padding
 from lightning_map.integrations.torchmetrics import StateMetric
-from lightning_map.ops import CPU, working_device
+from lightning_map.ops import working_device
 from lightning_map.protocols import Protocol
 from lightning_map.results.diagnosis import Diagnosis
 from lightning_map.results.findings import describe
@@ -227,7 +226,7 @@ class MeanAveragePrecision(StateMetric):
         """Write this process's images to `{name}_preds.json` and `{name}_target.json`."""
         from lightning_map.files.interop import write_coco
 
-        write_coco(Instances(self._state, CPU), self._settings, name)
+        write_coco(self._state, self._settings, name)
 
     @staticmethod
     def coco_to_tm(

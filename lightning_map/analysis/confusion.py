@@ -42,7 +42,7 @@ def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float
     )
     confident, is_counted = detections.score > confidence, pooled.gt_ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
-    matches = pooled.match([pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close)])
+    matches = pooled.match(pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close))
     alarms = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~ignored)
     misses = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
     matches = matches.filter(rows_at(is_counted, matches.gt))

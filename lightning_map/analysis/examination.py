@@ -11,7 +11,6 @@ from lightning_map.analysis.errors import GroundTruthVerdicts, Verdicts, backgro
 from lightning_map.choices import CONFUSION_IOU
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
-from lightning_map.engine.pairs import Edges
 from lightning_map.geometry import Geometry
 from lightning_map.settings import Scoring
 
@@ -54,7 +53,7 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
         least = min(
             background_overlap(by_class.protocol), *pooled.protocol.least_overlaps, *by_class.protocol.least_overlaps
         )
-        pairs = Edges.cat(list(pooled.edges(least)))
+        pairs = pooled.edges(least)
         confusions = confuse(pooled, pairs, by_class.detection_ignored.bool(), confidence)
         return Mistakes(*judge(by_class, pooled, pairs), confusions)
 

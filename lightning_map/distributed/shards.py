@@ -16,10 +16,11 @@ from lightning_map.distributed.exchange import Exchange
 from lightning_map.distributed.repeats import order_images
 from lightning_map.distributed.seen import SeenImages, Spans
 from lightning_map.geometry import Geometry
+from lightning_map.inputs.blocks import blocks_of
 from lightning_map.inputs.image_ids import as_array
 from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.inputs.state import Share, State, check_complete
-from lightning_map.ops import moved, offsets, owners, ranges, rows_at, run_lengths
+from lightning_map.ops import in_threads, moved, offsets, owners, ranges, rows_at, run_lengths
 from lightning_map.settings import Settings
 
 #: Dicts and dataclasses, with `ImageRows` for leaves.
@@ -52,53 +53,65 @@ def on_all_ranks(
     """`work` gets this rank's geometry of each of the `iou_types`. All ranks must have the same `purpose`."""
     settings, shard = job.settings, _Shard(job, work, iou_types)
     with torch.no_grad(), torch.autocast(job.device.type, enabled=False):
-        if job.exchange is None:
-            messages = [shard.evaluate()]
-            ids = shard.ids
-            if len(ids) in (0, shard.image_count) and ids.dtype != object and (np.diff(ids) > 0).all():
-                check_complete(job.state.shares)
-                return Merged(shard.tables, ids if len(ids) else np.arange(shard.image_count), shard.findings)
-            tensors = shard.tensors(with_fingerprints=len(set(ids.tolist())) < len(ids))
-        else:
+        if job.exchange is not None:
             rules = settings.scoring.protocols, settings.shape_options.keypoint_sigmas, settings.average
             signature = zlib.crc32(repr((purpose, rules, settings.extended_summary)).encode())
             messages, tensors = job.exchange.share(lambda: (shard.evaluate(), shard.tensors()), signature, job.device)
-        return _merged(shard.tables, messages, tensors)
+            return _merged(shard.tables, messages, tensors)
+        message, ids = shard.evaluate(), shard.ids
+        if len(ids) in (0, message["images"]) and ids.dtype != object and (ids[1:] > ids[:-1]).all():
+            check_complete(job.state.shares)
+            return Merged(shard.tables, ids if len(ids) else np.arange(message["images"]), shard.findings)
+        return _merged(shard.tables, [message], shard.tensors())
 
 
 class _Shard(Generic[_Tables]):
     def __init__(self, job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str]) -> None:
         self.job, self.work, self.iou_types = job, work, iou_types
+        self.images = job.state.image_count
 
-    @torch.inference_mode()  # it makes every op cheaper
     def evaluate(self) -> dict[str, Any]:
         """Do the work, and return what the other ranks must know beside the `tensors`."""
-        job, settings = self.job, self.job.settings
-        instances = Instances(job.state, job.device)
+        job = self.job
+        self.ids = job.state.image_ids()
+        self._may_repeat = job.exchange is not None or len(set(self.ids.tolist())) < len(self.ids)
+        results = in_threads(self._evaluate_block, blocks_of(job.state, job.device), job.device)
+        tables, self._fingerprints, findings = zip(*results, strict=True)
+        joined = (type(parts[0]).cat(list(parts)) for parts in zip(*map(_tables_in, tables), strict=True))
+        self.tables: _Tables = _rebuilt(tables[0], lambda _: next(joined))
+        self.findings = sum(findings, Counter[str]())
+        return {
+            "images": self.images,
+            "ids": self.ids.tolist() if self.ids.dtype == object else len(self.ids),
+            "padding": job.padding,
+            "shares": list(job.state.shares),
+            "findings": self.findings,
+        }
+
+    def tensors(self) -> list[Tensor]:
+        """Integer ids, fingerprints, and each table's columns, with `image` as the number of rows of each image."""
+        ids = moved(torch.from_numpy(np.empty(0, np.int64) if self.ids.dtype == object else self.ids), self.job.device)
+        tensors = [ids, *(map(torch.cat, zip(*self._fingerprints, strict=True)) if self._may_repeat else [ids[:0]] * 2)]
+        for table in _tables_in(self.tables):
+            image, *columns = vars(table).values()
+            tensors += [run_lengths(image, self.images), *columns]
+        return tensors
+
+    def _evaluate_block(self, block: tuple[int, State]) -> tuple[_Tables, list[Tensor], Counter[str]]:
+        (first, state), settings = block, self.job.settings
+        instances = Instances(state, self.job.device, lambda image: self._name_of(first + image))
         geometries = {
             name: settings.geometries[name](instances, settings.shape_options, settings.scoring.protocols[name])
             for name in self.iou_types
         }
-        self.geometry, self.tables = geometries[self.iou_types[0]], self.work(geometries)
-        self.image_count, self.ids, self.findings = instances.image_count, instances.image_ids, instances.findings
-        return {
-            "images": self.image_count,
-            "ids": self.ids.tolist() if self.ids.dtype == object else len(self.ids),
-            "padding": job.padding,
-            "shares": list(job.state.shares),
-            "findings": +self.findings,
-        }
+        tables = self.work(geometries)
+        if first:
+            tables = _rebuilt(tables, lambda table: replace(table, image=table.image + first))
+        kinds = (fingerprints.ground_truth_hashes, fingerprints.prediction_summaries) if self._may_repeat else ()
+        return tables, [kind(geometries[self.iou_types[0]]) for kind in kinds], instances.counted_findings()
 
-    @torch.inference_mode()
-    def tensors(self, with_fingerprints: bool = True) -> list[Tensor]:
-        """Integer ids, fingerprints, and each table's columns, with `image` as the number of rows of each image."""
-        ids = moved(torch.from_numpy(np.empty(0, np.int64) if self.ids.dtype == object else self.ids), self.job.device)
-        prints = fingerprints.ground_truth_hashes, fingerprints.prediction_summaries
-        tensors = [ids, *(describe(self.geometry) if with_fingerprints else ids[:0] for describe in prints)]
-        for table in _tables_in(self.tables):
-            image, *columns = vars(table).values()
-            tensors += [run_lengths(image, self.image_count), *columns]
-        return tensors
+    def _name_of(self, image: int) -> str:
+        return f"image {image}" + (f" (image_id {self.ids.tolist()[image]!r})" if len(self.ids) == self.images else "")
 
 
 def _merged(own: _Tables, messages: list[dict[str, Any]], tensors: list[Tensor]) -> Merged[_Tables]:

@@ -1,7 +1,6 @@
 """Apply one protocol to one process's objects: who is ignored, who matches whom, and the records of that."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lightning_map.engine.groups import Groups
 from lightning_map.engine.lanes import Lanes
-from lightning_map.engine.matching import match
+from lightning_map.engine.matching import Claimed, match
 from lightning_map.engine.pairs import Edges, find_edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
 from lightning_map.geometry import Geometry
@@ -44,8 +43,8 @@ class Assignment:
         #: `[N]`, if there are any: the detections that can match nothing.
         self.unmatchable = _any(broken, self._dropped)
         for finding, flags in (("not_finite", broken), ("beyond_limit", self.groups.beyond_limit)):
-            if flags is not None:  # every assignment sees the same detections, so the counts do not add up
-                instances.findings[finding] = max(instances.findings[finding], int(flags.count_nonzero()))
+            if flags is not None:
+                instances.count_later(finding, flags)
 
         crowd = instances.ground_truth.crowd
         difficult = None if protocol.difficult == "counted" else instances.ground_truth.difficult
@@ -71,22 +70,20 @@ class Assignment:
             ignored.masked_fill_(mask, self.lanes.all_areas)
         return ignored
 
-    def edges(self, least: float, with_unmatchable: bool = False) -> Iterator[Edges]:
-        """The pairs that overlap by `least` or more, for some whole images at a time."""
-        for edges in find_edges(self.groups, self.geometry, self.dropped_gt, self.is_region, least):
-            if self.unmatchable is not None and not with_unmatchable:
-                edges = edges.filter(~rows_at(self.unmatchable, rows_at(self.groups.detection, edges.row)))
-            yield edges
+    def edges(self, least: float, with_unmatchable: bool = False) -> Edges:
+        """The pairs that overlap by `least` or more."""
+        edges = find_edges(self.groups, self.geometry, self.dropped_gt, self.is_region, least)
+        if self.unmatchable is None or with_unmatchable:
+            return edges
+        return edges.filter(~rows_at(self.unmatchable, rows_at(self.groups.detection, edges.row)))
 
-    def match(self, blocks: Iterable[Edges] | None = None) -> Matches:
+    def match(self, edges: Edges | None = None) -> Matches:
         """Match the given edges, or by default all that pass the lowest threshold."""
-        found = []
-        for block in self.edges(min(self.protocol.least_overlaps)) if blocks is None else blocks:
-            edges, matched = match(block, self.lanes, self.gt_ignored, self.reusable, self.groups.gt_start)
-            won = indices_of(matched.amax(1))
-            detection = rows_at(self.groups.detection, rows_at(edges.row, won))
-            found.append(Matches(detection, rows_at(edges.gt, won), rows_at(matched, won)))
-        return Matches.cat(found)
+        groups, edges = self.groups, self.edges(min(self.protocol.least_overlaps)) if edges is None else edges
+        claimed = Claimed(self.gt_ignored, self.reusable, groups.gt_start)
+        edges, lanes = match(edges, self.lanes, claimed, groups.detection.shape[0])
+        won = indices_of(lanes.amax(1))
+        return Matches(rows_at(groups.detection, rows_at(edges.row, won)), rows_at(edges.gt, won), rows_at(lanes, won))
 
     def records(self, matches: Matches) -> Records:
         """What the curves need of the matches."""

@@ -5,6 +5,7 @@ recall before and after it, so it is worked out once for each truth, not for eac
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,9 +14,23 @@ from torch.nn.functional import pad
 from lightning_map.engine.curves import Curves, trace
 from lightning_map.engine.lanes import spread_bits
 from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.records import Records
 from lightning_map.inputs.instances import shown_scores
-from lightning_map.ops import count_before, expand_ranges, in_each_row, offsets, rows_at
-from lightning_map.protocols import Interpolation
+from lightning_map.ops import (
+    constant,
+    count_before,
+    expand_ranges,
+    in_each_row,
+    in_threads,
+    offsets,
+    rows_at,
+    thread_count,
+)
+from lightning_map.protocols import Interpolation, Protocol
+
+# With fewer detections than this, a core spends more on dispatching ops than it saves.
+SMALLEST_SHARE = 50_000
+_LABELS_SAMPLED = 997
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ def score(ordering: Ordering) -> Scores:
     ground_truth, interpolation = ordering.gt_counts, ordering.lanes.protocol.interpolation
     # For each area range and class, the weight of its first 0 to `n` true positives.
     sizes = ground_truth.view(-1) + 1
-    owner, tp = expand_ranges(torch.zeros_like(sizes), sizes)
+    owner, tp = expand_ranges(torch.zeros_like(sizes), sizes, int(sizes.sum()))
     weights = _weight_up_to(tp.double().div_(rows_at(ground_truth.view(-1), owner)), interpolation)
     first_weight = offsets(sizes)[:-1].view_as(ground_truth).int()
 
@@ -54,6 +69,27 @@ def score(ordering: Ordering) -> Scores:
     known = ground_truth.double().masked_fill_(undefined, torch.nan)
     average_precision = torch.cat(areas).div_(_full_weight(interpolation)).masked_fill_(undefined, torch.nan)
     return Scores(average_precision, torch.cat(found) / known, _found_under_limits(ordering) / known[0], ground_truth)
+
+
+def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]:
+    """The labels `[K]` seen on either side, and their scores. Classes are independent, so each core takes some."""
+    labels = records.detections.label
+    shares = min(thread_count(records.device), labels.shape[0] // SMALLEST_SHARE)
+    cuts: list[int] = []
+    if shares > 1:
+        sampled = sorted(labels[:: labels.shape[0] // _LABELS_SAMPLED + 1].tolist())
+        cuts = sorted({sampled[len(sampled) * share // shares] for share in range(1, shares)} - {sampled[0]})
+
+    def score_share(bounds: tuple[int, int]) -> tuple[Tensor, Scores]:
+        ordering = Ordering.of(records.of_labels(bounds[0], bounds[1] - 1) if cuts else records, protocol)
+        return ordering.classes, score(ordering)
+
+    results = in_threads(score_share, list(pairwise([-(1 << 63), *cuts, 1 << 63])), records.device)
+    if not cuts:
+        return results[0]
+    columns = zip(*((classes, *vars(scores).values()) for classes, scores in results), strict=True)
+    classes, *joined = (torch.cat(column, -1) for column in columns)
+    return classes, Scores(*joined)
 
 
 def sample(ordering: Ordering, thresholds: range) -> tuple[Tensor, Tensor]:
@@ -88,7 +124,7 @@ def _weight_up_to(recall: Tensor, interpolation: Interpolation) -> Tensor:
     """The total weight of a curve's true positives, up to the one that reaches `recall`."""
     if interpolation.kind in ("area", "trapezoid"):
         return recall
-    points = recall.new_tensor(sorted(interpolation.points))
+    points = constant(sorted(interpolation.points), torch.float64, recall.device)
     if interpolation.kind == "sampled":
         return torch.bucketize(recall, points, right=True).double() * (recall > 0)
     return (torch.bucketize(recall, points).double() - 0.5).clamp_(min=0)
@@ -120,7 +156,7 @@ def _found_under_limits(ordering: Ordering) -> Tensor:
         return ordering.classes.new_empty(0, lanes.thresholds, ordering.classes.shape[0])
     position = rows_at(ordering.records.detections.position, rows_at(ordering.order, ordering.place))
     words = lanes.words_of(range(lanes.thresholds))
-    tp = torch.cat([spread_bits(ordering.matches.tp[:, word], bits) for word, bits in words])
+    tp = torch.cat([spread_bits(ordering.matches.tp[:, word].int(), bits) for word, bits in words])
     bounds = in_each_row(torch.searchsorted(ordering.place, ordering.class_starts), *tp.shape)
     found = [
         count_before((tp & (position < limit)).view(-1), bounds.view(-1)).view_as(bounds) for limit in max_detections

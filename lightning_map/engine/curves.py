@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from lightning_map.engine.lanes import spread_bits
 from lightning_map.engine.ordering import Ordering
-from lightning_map.ops import chunk_size, count_before, in_each_row, indices_of, repeat_each, rows_at
+from lightning_map.ops import chunk_size, count_before, in_each_row, indices_of, repeat_each, rows_at, running_max
 
 # One int64 counts the true positives in its low half and all positives in its high half.
 _HALF = 32
@@ -52,7 +52,7 @@ class Curves:
         curve = torch.arange(self.found.numel(), device=self.found.device).mul_(2 * scale).view_as(self.found)
         precision = self.precision()
         key = (precision * scale).long().sub_(self.spread(curve))
-        return rows_at(precision.flip(0), key.flip(0).cummax(0).indices).flip(0)
+        return rows_at(precision.flip(0), running_max(key.flip(0))[1]).flip(0)
 
 
 def trace(ordering: Ordering, thresholds: range, peaks_only: bool = False) -> Iterator[Curves]:
@@ -63,7 +63,7 @@ def trace(ordering: Ordering, thresholds: range, peaks_only: bool = False) -> It
     for word, bits in ordering.lanes.words_of(thresholds):
         steps = _Steps(ordering, word)
         points = steps.peaks() if peaks_only else steps.outcomes
-        size = max(1, 2 * chunk_size(points) // points.shape[0])
+        size = max(1, 2 * chunk_size(points.device) // points.shape[0])
         for first in range(0, len(bits), size):
             yield steps.curves(points, bits[first : first + size])
 
@@ -79,7 +79,7 @@ class _Steps:
         lanes, self.detections = ordering.lanes, ordering.order.shape[0]
         self.shape = (lanes.areas, ordering.classes.shape[0])
         tp, fp = ordering.matches.tp[:, word], ordering.matches.fp[:, word]
-        outcomes = lanes.by_area(tp).add_(lanes.by_area(tp | fp), alpha=1 << _HALF).view(-1)
+        outcomes = lanes.by_area(tp).long().add_(lanes.by_area(tp | fp), alpha=1 << _HALF).view(-1)
         step = indices_of(outcomes)
         #: `[S]`: the thresholds at which each step is a hit, and in the high half those at which it is a positive.
         self.outcomes = pad(rows_at(outcomes, step), (1, 0))
@@ -107,7 +107,7 @@ class _Steps:
         counts.view(-1).cumsum_(0)
         at_class = counts.index_select(1, self.before_class).add_(self.others_at_class)
 
-        point = indices_of(spread_bits(points, bits).view(-1))
+        point = indices_of(spread_bits(points.int(), bits).view(-1))
         before_curve = in_each_row(self.before_class[:-1], *counts.shape).view(-1)
         starts = pad(torch.searchsorted(point, before_curve, right=True), (0, 1), value=point.shape[0])
         at_point = rows_at(counts.add_(self.others).view(-1), point)

@@ -4,21 +4,17 @@ Groups follow one another by image. Within one, detections go by descending scor
 in this order is a *row*.
 """
 
-from operator import eq
-
 import torch
 from torch import Tensor
 
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import (
-    compare,
-    find_runs,
     indices_of,
+    is_many,
     mask_of,
     order_by_descending,
     pair_keys,
     rows_at,
-    run_bounds,
     run_positions,
     unpermute,
 )
@@ -26,10 +22,10 @@ from lightning_map.protocols import Protocol
 
 
 class Groups:
-    """The groups of one process's detections.
+    """The groups of some images' detections.
 
-    With `pooled`, all objects are of one class. Unless they are `complete`, a group that no target names and that is
-    within the cap may have no rows, and its detections then have rank 0.
+    With `pooled`, all objects are of one class. Unless they are `complete`, a group that has no ground truth and is
+    within the maximum number of detections may have no rows, and its detections then have position 0.
     """
 
     def __init__(self, instances: Instances, protocol: Protocol, pooled: bool, complete: bool) -> None:
@@ -38,43 +34,44 @@ class Groups:
         if not pooled:
             count, (group, gt_group) = pair_keys([(objects.image, objects.label) for objects in kinds], count)
         most = protocol.max_detections[-1] if protocol.max_detections else 0
-        limit = most if instances.most_detections > most else 0  # 0 where no image is full enough for it to cut
+        limit = most if instances.most_detections > most else 0  # 0 where no image is full enough to reach it
 
-        group_limit = 0 if protocol.limit_per_image else limit
-        chosen = None if complete else _that_matter(group, gt_group, count, group_limit)
+        chosen = None
+        if not complete and is_many(group.shape[0], instances.device):
+            chosen = _that_matter(group, gt_group, count, 0 if protocol.limit_per_image else limit)
         #: `[R]` each: the detection in each row, and the number of its group.
         self.detection = _sorted(instances, group, count, chosen)
         self.group = rows_at(group, self.detection)
-        bounds = run_bounds(self.group)
 
-        #: `[N]`: how many detections come before each in the count towards the cap, up to the cap.
+        #: `[N]`: how many detections come before each in the count towards the maximum, up to the maximum.
         self.position = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
         if most and not protocol.limit_per_image:
-            positions = run_positions(self.group, bounds).clamp_(max=most).to(self.position.dtype)
-            self.position.scatter_(0, self.detection, positions)
+            self.position.scatter_(
+                0, self.detection, run_positions(self.group).clamp_(max=most).to(self.position.dtype)
+            )
         elif limit or len(protocol.max_detections) > 1:
             image = instances.detections.image
-            positions = run_positions(image, instances.detection_starts).clamp_(max=most).to(self.position.dtype)
+            positions = run_positions(image).clamp_(max=most).to(self.position.dtype)
             self.position = unpermute(positions, _sorted(instances, image, instances.image_count, None))
 
-        #: `[N]`, if there are any: the detections beyond the cap, which have no rows.
-        self.beyond_limit = compare(eq, self.position, limit) if limit and int(self.position.max()) == limit else None
+        #: `[N]`, if there are any: the detections beyond the maximum, which have no rows.
+        self.beyond_limit = self.position == limit if limit and int(self.position.max()) == limit else None
         if self.beyond_limit is not None:
             kept = indices_of(~rows_at(self.beyond_limit, self.detection))
             self.detection, self.group = rows_at(self.detection, kept), rows_at(self.group, kept)
-            bounds = run_bounds(self.group)
 
         #: `[G]` each: the first row and the number of rows in the group of each ground truth.
-        self.gt_start, self.gt_count = find_runs(self.group, bounds, gt_group)
+        self.gt_start = torch.searchsorted(self.group, gt_group, out_int32=True)
+        self.gt_count = torch.searchsorted(self.group, gt_group, right=True, out_int32=True).sub_(self.gt_start)
 
 
-def _that_matter(group: Tensor, named: Tensor, count: int, limit: int) -> Tensor:
-    """The detections in groups that are `named` or exceed the cap, and in a few that share a hash with one."""
+def _that_matter(group: Tensor, gt_group: Tensor, count: int, limit: int) -> Tensor:
+    """The detections in groups that have ground truth or exceed the `limit`, and in a few that share a hash with one."""
     # A table of all groups could dwarf the detections, so its size follows theirs, and low bits are the hash.
     slots = 1 << min(count, 2 * group.shape[0]).bit_length()
     if slots < count:
-        group, named = group & (slots - 1), named & (slots - 1)
-    matters = mask_of(named, slots)
+        group, gt_group = group & (slots - 1), gt_group & (slots - 1)
+    matters = mask_of(gt_group, slots)
     if limit:
         matters |= group.bincount(minlength=slots) > limit
     return indices_of(rows_at(matters, group))
@@ -82,11 +79,7 @@ def _that_matter(group: Tensor, named: Tensor, count: int, limit: int) -> Tensor
 
 def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
     """The `chosen` detections, or all, by `keys` `[N]` that ascend with the image and then by descending score."""
-    score, image = instances.detections.score, instances.detections.image
+    score = instances.detections.score
     if chosen is None:
-        chosen = torch.arange(keys.shape[0], device=keys.device)
-    else:
-        score, image, keys = rows_at(score, chosen), rows_at(image, chosen), rows_at(keys, chosen)
-    # No detection leaves its image, so its position there is name enough.
-    first = rows_at(instances.detection_starts, image)
-    return order_by_descending(score, keys, bound, names=chosen.sub_(first)).add_(first)
+        return order_by_descending(score, keys, bound)
+    return rows_at(chosen, order_by_descending(rows_at(score, chosen), rows_at(keys, chosen), bound))

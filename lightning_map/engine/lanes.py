@@ -1,4 +1,4 @@
-"""Every pair of an area range and an IoU threshold is a *lane*: one bit, so that all are matched at once.
+"""Every pair of an area range and a threshold is a *lane*: one bit, so that all are matched at once.
 
 Lanes fill int64 *words*. Each word has all the area ranges for `per_word` of the thresholds, and its threshold `t` in
 area range `a` is bit `a * per_word + t`. COCO's 40 lanes take one word.
@@ -7,13 +7,12 @@ area range `a` is bit `a * per_word + t`. COCO's 40 lanes take one word.
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import gt, lt
 
 import torch
 from torch import Tensor
 
-from lightning_map.ops import compare, count_reached, rows_at
-from lightning_map.protocols import Protocol
+from lightning_map.ops import constant, count_reached, rows_at
+from lightning_map.protocols import AreaRange, Protocol
 
 _WORD_BITS, _MOST_PER_WORD = 63, 31  # both clear of the sign bit, of an int64 and of an int32
 
@@ -29,9 +28,8 @@ class Lanes:
         self.per_word = per_word or min(self.thresholds, _WORD_BITS // self.areas, _MOST_PER_WORD)
         #: The bits of `outside` for an object that counts nowhere.
         self.all_areas = (1 << self.areas) - 1
-        self._least, self._passed_by_level, self._by_area_byte = _tables(
-            tuple(protocol.least_overlaps), self.areas, self.per_word, device
-        )
+        least = tuple(protocol.least_overlaps)
+        self._least, self._passed, self._by_area_byte = _lane_tables(least, self.areas, self.per_word, device)
 
     def level(self, overlap: Tensor) -> Tensor:
         """`[n]`: how many thresholds each overlap passes."""
@@ -39,24 +37,16 @@ class Lanes:
 
     def passed(self, level: Tensor) -> Tensor:
         """`[n, W]`: the lanes of the `level` `[n]` lowest thresholds."""
-        return rows_at(self._passed_by_level, level)
+        return rows_at(self._passed, level)
 
     def outside(self, areas: Tensor) -> Tensor:
         """`[n]` signed integers: bit `a` is set where the size lies outside area range `a`."""
-        bits = torch.zeros_like(areas, dtype=torch.int8 if self.areas < 8 else torch.int64)
-        smallest, largest = torch.stack(areas.aminmax()).tolist() if areas.numel() else (math.inf, -math.inf)
-        for index, (_, low, high) in enumerate(self.protocol.area_ranges):
-            # Written so that NaN among the areas skips no comparison.
-            if not smallest >= low:
-                bits.add_(compare(lt, areas, low).view(torch.int8), alpha=1 << index)
-            if not largest <= high:
-                bits.add_(compare(gt, areas, high).view(torch.int8), alpha=1 << index)
-        return bits
+        bounds, bits = _size_table(self.protocol.area_ranges, self.device)
+        return rows_at(bits, count_reached(areas, bounds))
 
     def inside(self, outside: Tensor) -> Tensor:
         """`[A, n]` bool: the bits of `outside` `[n]` that are not set, one area range a row."""
-        inside = ~outside
-        return torch.stack([(inside & (1 << area)).bool() for area in range(self.areas)])
+        return spread_bits(~outside, range(self.areas))
 
     def of_areas(self, bits: Tensor) -> Tensor:
         """`[n]`: the lanes, in any one word, of the area ranges set in `bits` `[n]`."""
@@ -66,9 +56,9 @@ class Lanes:
         return lanes
 
     def by_area(self, word: Tensor) -> Tensor:
-        """`[A, n]`: the thresholds of one `word` `[n]` as low bits, one area range a row."""
-        shifts = torch.arange(0, self.areas * self.per_word, self.per_word, device=self.device)
-        return (word >> shifts.unsqueeze_(1)).bitwise_and_((1 << self.per_word) - 1)
+        """`[A, n]` int32: the thresholds of one `word` `[n]` as low bits, one area range a row."""
+        shifts = _column(range(0, self.areas * self.per_word, self.per_word), torch.int64, self.device)
+        return (word >> shifts).int().bitwise_and_((1 << self.per_word) - 1)
 
     def words_of(self, thresholds: range) -> Iterator[tuple[int, range]]:
         """Each word that holds some of the `thresholds`, and their bits in its first area range."""
@@ -83,13 +73,28 @@ class Lanes:
 
 
 def spread_bits(values: Tensor, bits: range) -> Tensor:
-    """`[bits, n]` bool: some of the low 31 bits of `values` `[n]`, one bit a row."""
-    masks = 1 << torch.arange(bits.start, bits.stop, dtype=torch.int32, device=values.device)
-    return (values.int() & masks.unsqueeze_(1)).bool()
+    """`[bits, n]` bool: some bits of the integers `values` `[n]`, one bit a row."""
+    return (values & _column(tuple(1 << bit for bit in bits), values.dtype, values.device)).bool()
+
+
+@lru_cache(maxsize=256)
+def _column(values: range | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return constant([[value] for value in values], dtype, device)
 
 
 @lru_cache(maxsize=32)
-def _tables(
+def _size_table(ranges: tuple[AreaRange, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ascending sizes at which `outside` changes, and its value for a size that reaches 0, 1, 2, ... of them."""
+    ends = (end for _, low, high in ranges for end in (low, math.nextafter(high, math.inf)))
+    bounds = sorted({-math.inf, math.inf, *ends})
+    bits = [sum((not low <= size <= high) << at for at, (_, low, high) in enumerate(ranges)) for size in bounds[:-1]]
+    dtype = torch.int8 if len(ranges) < 8 else torch.int64
+    # NaN reaches no bound or all, depending on the kernel, and lies in every range.
+    return constant(bounds, torch.float64, device), constant([0, *bits, 0], dtype, device)
+
+
+@lru_cache(maxsize=32)
+def _lane_tables(
     least: tuple[float, ...], areas: int, per_word: int, device: torch.device
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The sorted thresholds `[T]`, the words `[T + 1, W]` of the lowest 0 to `T` of them, and the lanes `[256]` of
@@ -106,7 +111,7 @@ def _tables(
         for first in range(0, areas, 8)
     ]
     return (
-        torch.tensor(sorted(least), dtype=torch.float64, device=device),
-        torch.tensor(levels, device=device),
-        list(torch.tensor(by_byte, device=device)),
+        constant(sorted(least), torch.float64, device),
+        constant(levels, torch.int64, device),
+        list(constant(by_byte, torch.int64, device)),
     )

@@ -5,17 +5,15 @@ A position in this order is a detection's *place*.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import eq
 
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.records import MATCHED, MatchRecords, Records
 from lightning_map.ops import (
-    compare,
     count_before,
+    count_each,
     expand_ranges,
-    in_each_row,
     indices_of,
     number_labels,
     offsets,
@@ -46,13 +44,13 @@ class Ordering:
     def of(cls, records: Records, protocol: Protocol) -> "Ordering":
         detections = records.detections
         labels, (found, true) = number_labels(detections.label, records.ground_truth.label)
-        counts = found.bincount(minlength=labels.shape[0])
+        counts = count_each(found, labels.shape[0])
         is_seen = counts.bool().index_fill_(0, true, True)
         seen = indices_of(is_seen)
 
         order = order_by_descending(detections.score, found, labels.shape[0])
         ignored = rows_at(detections.ignored, order)
-        place = indices_of(compare(eq, ignored, MATCHED))
+        place = indices_of(ignored == MATCHED, len(records.matches))
         return cls(
             records,
             Lanes(protocol, records.device),
@@ -68,10 +66,9 @@ class Ordering:
     @cached_property
     def gt_counts(self) -> Tensor:
         """`[A, K]`: the truths that count."""
-        areas, classes = self.lanes.areas, self.classes.shape[0]
-        cell = in_each_row(self.gt_class, areas, classes).view(-1)
-        counts = self.lanes.inside(self.records.ground_truth.ignored).view(-1).long()
-        return cell.new_zeros(areas * classes).scatter_add_(0, cell, counts).view(areas, classes)
+        counts = self.lanes.inside(self.records.ground_truth.ignored).long()
+        totals = counts.new_zeros(self.lanes.areas, self.classes.shape[0])
+        return totals.scatter_add_(1, self.gt_class.expand_as(counts), counts)
 
     def headline(self) -> "Ordering":
         """With only what the figures over all sizes need."""

@@ -85,11 +85,9 @@ def _match(geometries: dict[str, Geometry], settings: Settings, with_checksums: 
 
 
 def _note_units(iou_type: str, geometry: Geometry) -> None:
-    areas, findings = geometry.gt_areas, geometry.instances.findings
-    if geometry.has_areas and areas.numel():
-        largest, fraction = torch.stack([areas.max(), areas.frac().max()]).tolist()
-        findings[f"{iou_type} in pixels"] += largest > _LARGEST_NORMALISED_AREA
-        findings[f"{iou_type} in fractions"] += fraction > 0
+    if geometry.has_areas:
+        geometry.instances.count_later(f"{iou_type} in pixels", geometry.gt_areas > _LARGEST_NORMALISED_AREA)
+        geometry.instances.count_later(f"{iou_type} in fractions", geometry.gt_areas.frac())
 
 
 def _without_meaningless_sizes(tables: Tables, settings: Settings, findings: Counter[str]) -> Tables:

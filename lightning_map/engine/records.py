@@ -4,14 +4,13 @@ Every table is in the order of the images, and then of the input.
 """
 
 from dataclasses import dataclass, replace
-from operator import eq
 
 import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.inputs.instances import ImageRows
-from lightning_map.ops import compare, constant, indices_of, rows_at
+from lightning_map.ops import constant, indices_of, rows_at
 
 #: What a detection that matches in some lane has for `ignored`: every bit, as its match record speaks for it.
 MATCHED = -1
@@ -28,7 +27,7 @@ class DetectionRecords(ImageRows):
 
     @property
     def matched(self) -> Tensor:
-        return compare(eq, self.ignored, MATCHED)
+        return self.ignored == MATCHED
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,12 @@ class Records:
             replace(ground_truth, ignored=ground_truth.ignored | areas),
         )
         return Records(self.detections, matches, ground_truth)
+
+    def of_labels(self, low: int, high: int) -> "Records":
+        """Those with labels from `low` to `high`, both included."""
+        found, true = ((table.label >= low) & (table.label <= high) for table in (self.detections, self.ground_truth))
+        matches = self.matches.filter(rows_at(found, indices_of(self.detections.matched)))
+        return Records(self.detections.filter(found), matches, self.ground_truth.filter(true))
 
     def limited(self, limit: int, lanes: Lanes) -> "Records":
         """As if matched under a lower cap, which changes nothing for the detections within it."""

@@ -15,6 +15,7 @@ from lightning_map.geometry import Boxes
 from lightning_map.geometry.corners import corners_of, sides_of
 from lightning_map.geometry.strips import to_dense
 from lightning_map.inputs.instances import Columns, Instances, Objects
+from lightning_map.inputs.state import State
 from lightning_map.ops import CPU
 from lightning_map.settings import Settings
 
@@ -45,10 +46,10 @@ def as_mappings(loaded: Loaded) -> tuple[_Images, _Images]:
     return sides[0], sides[1]
 
 
-def write_coco(instances: Instances, settings: Settings, name: AnyPath) -> None:
+def write_coco(state: State, settings: Settings, name: AnyPath) -> None:
     if settings.box_format not in Boxes.widths:
         raise ValueError("COCO files cannot hold rotated boxes")
-    ids = instances.image_ids.tolist()
+    instances, ids = Instances(state, CPU), state.image_ids().tolist()
     ids = ids if len(set(ids)) == instances.image_count else list(range(instances.image_count))
     images = [{"id": image_id} for image_id in ids]
     if "mask_sizes" in instances.image_fields:

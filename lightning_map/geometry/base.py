@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
 class Geometry(ABC):
     """The shapes of `N` detections and `G` ground truths. A subclass needs only `name`, `fields` and `overlap`.
 
-    One is built for each evaluation, which is the time to check values: `update` reads none.
+    One is built for each block of images in an evaluation, which is the time to check values: `update` reads none.
     """
 
     #: Its `iou_type` in results.
@@ -102,8 +102,8 @@ class Geometry(ABC):
         """
         return None
 
-    def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        """For `cores`: `[n, 4]` corners of each ground truth's window, and how wide `[n]` a matching core can be."""
+    def windows(self, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        """For `cores`: `[G, 4]` corners of each ground truth's window, and how wide `[G]` a matching core can be."""
         raise NotImplementedError(f"{type(self).__name__} has `cores`, so it needs `windows` too")
 
     @cached_property

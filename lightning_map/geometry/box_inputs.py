@@ -1,8 +1,9 @@
 """Read and check the boxes that users give, upright or rotated."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Side
 
 # A typical box that ends before the first is normalised, and one that ends past the second is in pixels.
-_NORMALISED_REACH, _PIXEL_REACH = 1.1, 4.0
+NORMALISED_REACH, _PIXEL_REACH = 1.1, 4.0
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,30 @@ def box_field(options: ShapeOptions, widths: Mapping[str, int], iou_type: str) -
     return BoxField("boxes", (widths[options.box_format],), box_format=options.box_format)
 
 
-def load_boxes(instances: Instances) -> tuple[Tensor, Tensor]:
-    """The detections' and the ground truth's boxes in float32 or float64, noting what makes their mAP suspect."""
+class CheckedBoxes(NamedTuple):
+    #: In float32 or float64.
+    detections: Tensor
+    ground_truth: Tensor
+    #: `[N]`, if there are any: the detections that are not finite.
+    broken: Tensor | None
+    #: How far from the origin a typical ground truth reaches.
+    gt_reach: float
+
+
+def load_boxes(instances: Instances, box_format: str, sides_of: Callable[[Tensor], tuple[Tensor, ...]]) -> CheckedBoxes:
+    """Both sides' boxes. It refuses bad ground truth, and notes what makes the mAP suspect, all in one wait."""
     given = instances.detection_fields["boxes"], instances.gt_fields["boxes"]
     instances.findings["bfloat16"] += any(boxes.dtype is torch.bfloat16 and boxes.numel() > 0 for boxes in given)
     found, true = map(widen, given)
-    found_reach, true_reach = _reach(found), _reach(true)
-    instances.findings["normalised_preds"] += 0 < found_reach <= _NORMALISED_REACH and true_reach > _PIXEL_REACH
-    instances.findings["normalised_target"] += 0 < true_reach <= _NORMALISED_REACH and found_reach > _PIXEL_REACH
-    return found, true
-
-
-def looks_normalised(boxes: Tensor) -> bool:
-    return _reach(boxes) <= _NORMALISED_REACH and bool(boxes.frac().any())
+    bad = bad_ground_truth(true, sides_of(true))
+    found_sample, true_sample = (boxes[:: boxes.shape[0] // 128 + 1, :4].abs().amax(1) for boxes in (found, true))
+    is_bad, total, *samples = torch.cat([bad.any()[None], found.sum()[None], found_sample, true_sample]).tolist()
+    if is_bad:
+        refuse_boxes(instances, bad, true, box_format)
+    found_reach, true_reach = _typical(samples[: len(found_sample)]), _typical(samples[len(found_sample) :])
+    instances.findings["normalised_preds"] += 0 < found_reach <= NORMALISED_REACH and true_reach > _PIXEL_REACH
+    instances.findings["normalised_target"] += 0 < true_reach <= NORMALISED_REACH and found_reach > _PIXEL_REACH
+    return CheckedBoxes(found, true, None if math.isfinite(total) else find_broken(found), true_reach)
 
 
 def find_broken(coordinates: Tensor) -> Tensor | None:
@@ -61,19 +73,18 @@ def find_broken(coordinates: Tensor) -> Tensor | None:
     return None if math.isfinite(coordinates.sum()) else ~coordinates.isfinite().flatten(1).all(1)
 
 
-def check_ground_truth(instances: Instances, boxes: Tensor, sides: tuple[Tensor, ...], box_format: str) -> None:
-    """Refuse `[G, width]` boxes that are not finite, or that have a negative one among their `sides` `[G]`."""
-    bad = find_broken(boxes)
-    if sides:
-        negative = torch.minimum(*sides) < 0
-        bad = negative if bad is None else bad | negative
-    if bad is not None and bad.any():
-        problem = f"is not a finite box with non-negative sides. Is `box_format={box_format!r}` right for these boxes?"
-        instances.refuse_ground_truth(bad, boxes, problem)
+def bad_ground_truth(boxes: Tensor, sides: tuple[Tensor, ...]) -> Tensor:
+    """`[G]`: which `[G, width]` boxes are not finite, or have a negative one among their `sides` `[G]`."""
+    bad = (boxes * 0).sum(1).isnan()
+    return bad | (torch.minimum(*sides) < 0) if sides else bad
 
 
-def _reach(boxes: Tensor) -> float:
-    """How far from the origin three quarters of a sample of the boxes stay; NaN without any finite box."""
-    sample = boxes[:: boxes.shape[0] // 128 + 1, :4].abs().amax(1).tolist()
-    reaches = sorted(filter(math.isfinite, sample))
-    return float(reaches[3 * len(reaches) // 4]) if reaches else math.nan
+def refuse_boxes(instances: Instances, bad: Tensor, boxes: Tensor, box_format: str) -> NoReturn:
+    problem = f"is not a finite box with non-negative sides. Is `box_format={box_format!r}` right for these boxes?"
+    instances.refuse_ground_truth(bad, boxes, problem)
+
+
+def _typical(reaches: list[float]) -> float:
+    """What three quarters of the finite ones stay within, or NaN."""
+    finite = sorted(filter(math.isfinite, reaches))
+    return finite[3 * len(finite) // 4] if finite else math.nan

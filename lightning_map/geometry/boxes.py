@@ -1,18 +1,18 @@
 """Upright boxes."""
 
-from operator import lt
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken, load_boxes, looks_normalised
+from lightning_map.geometry.box_inputs import NORMALISED_REACH, box_field, load_boxes
 from lightning_map.geometry.corners import box_areas, corners_of, middles, sides_of
 from lightning_map.geometry.iou import iou, shared_area
 from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
-from lightning_map.ops import compare, rows_at
+from lightning_map.ops import rows_at
 from lightning_map.protocols import Protocol
 
 
@@ -32,18 +32,16 @@ class Boxes(Geometry):
         super().__init__(instances, options, protocol)
         self.format = options.box_format
         self.margin = int(protocol.arithmetic == "voc")
-        self.boxes, self.gt_boxes = load_boxes(instances)
-        gt_sides = sides_of(self.gt_boxes, self.format)
-        check_ground_truth(instances, self.gt_boxes, gt_sides, self.format)
-        self.gt_areas = torch.mul(*gt_sides)
+        sides = partial(sides_of, box_format=self.format)
+        self.boxes, self.gt_boxes, self.broken, gt_reach = load_boxes(instances, self.format, sides)
+        self.gt_areas = box_areas(self.gt_boxes, self.format, None)
         self.gt_corners = self._corners(self.gt_boxes)
-        self.broken = find_broken(self.boxes)
         self.detection_areas = box_areas(self.boxes, self.format, self.broken)
         self._iou_areas = self._areas(self.boxes, self.detection_areas), self._areas(self.gt_boxes, self.gt_areas)
 
         if protocol.area_ranges[0].low >= 0:
-            instances.findings["inverted"] += int(compare(lt, self.detection_areas, 0).count_nonzero())
-        if self.margin and looks_normalised(self.gt_boxes):
+            instances.count_later("inverted", self.detection_areas < 0)
+        if self.margin and gt_reach <= NORMALISED_REACH and self.gt_boxes.frac().any():
             raise ValueError(
                 f"The target boxes are normalised to [0, 1], but protocol {protocol.name!r} adds one pixel to every "
                 "side, so all boxes would overlap. Scale the boxes to pixels."
@@ -62,8 +60,8 @@ class Boxes(Geometry):
         # Boxes with an IoU of `t` have at least that on each axis, so their middle `(1 - t) / (1 + t)` parts meet.
         return middles(rows_at(self.boxes, detection), self.format, least / (1 + least))
 
-    def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        corners = self.gt_corners[gt]
+    def windows(self, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        corners = self.gt_corners
         widest = (corners[:, 2] - corners[:, 0]).add_(self.margin).mul_((1 - least) / (1 + least) / least)
         return torch.where(is_region[:, None], corners, middles(corners, "xyxy", least / (1 + least))), widest
 

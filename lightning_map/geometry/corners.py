@@ -45,7 +45,7 @@ def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
-    areas, size = allocate(boxes.shape[0], torch.float64, boxes), chunk_size(boxes) // 4
+    areas, size = allocate(boxes.shape[0], torch.float64, boxes), chunk_size(boxes.device) // 4
     for part, out in zip(boxes.split(size), areas.split(size), strict=True):
         torch.mul(*sides_of(part, box_format), out=out)
     return areas if broken is None else areas.masked_fill_(broken, math.nan)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken
+from lightning_map.geometry.box_inputs import bad_ground_truth, box_field, find_broken, refuse_boxes
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.corners import box_areas, corners_of, sides_of
 from lightning_map.geometry.iou import YOLO_EPSILON
@@ -65,7 +65,8 @@ class Keypoints(Geometry):
 
         boxes = widen(self.ground_truth["boxes"])
         width, height = sides_of(boxes, options.box_format)
-        check_ground_truth(instances, boxes, (width, height), options.box_format)
+        if (bad := bad_ground_truth(boxes, (width, height))).any():
+            refuse_boxes(instances, bad, boxes, options.box_format)
         ground_truth = self.ground_truth["keypoints"].double()
         labelled = ground_truth[..., 2] > 0
         points = ground_truth[..., :2].permute(2, 0, 1).where(labelled, 0.0)
@@ -93,7 +94,7 @@ class Keypoints(Geometry):
         self.variances = (2 * constant(options.keypoint_sigmas, torch.float64, instances.device)) ** 2
 
     def overlap(self, pairs: Pairs) -> Tensor:
-        size = max(1, chunk_size(pairs.gt) // (4 * self.points.shape[1]))
+        size = max(1, chunk_size(pairs.gt.device) // (4 * self.points.shape[1]))
         return torch.cat(list(map(self._similarity, pairs.detection.split(size), pairs.gt.split(size))))
 
     def _similarity(self, detection: Tensor, gt: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.box_inputs import box_field, check_ground_truth, find_broken, load_boxes
+from lightning_map.geometry.box_inputs import box_field, load_boxes
 from lightning_map.geometry.corners import middles
 from lightning_map.geometry.iou import YOLO_EPSILON, could_reach, iou
 from lightning_map.inputs.fields import Field
@@ -35,9 +35,8 @@ class RotatedBoxes(Geometry):
     def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
         super().__init__(instances, options, protocol)
         self.rectangles = options.box_format != "xyxyxyxy"
-        found, true = load_boxes(instances)
-        check_ground_truth(instances, true, true.unbind(1)[2:4] if self.rectangles else (), options.box_format)
-        self.broken = find_broken(found)
+        sides = slice(2, 4) if self.rectangles else slice(0)
+        found, true, self.broken, _ = load_boxes(instances, options.box_format, lambda boxes: boxes.unbind(1)[sides])
         if self.broken is not None:
             found = found.masked_fill(self.broken[:, None], 0)
 
@@ -58,7 +57,7 @@ class RotatedBoxes(Geometry):
         extents = rows_at(self.extents, detection), rows_at(self.gt_extents, gt)
         areas = rows_at(self.detection_areas, detection), rows_at(self.gt_areas, gt)
         shared = torch.zeros_like(areas[0])
-        for near in indices_of(could_reach(pairs, extents, areas, self.protocol)).split(chunk_size(gt) // 32):
+        for near in indices_of(could_reach(pairs, extents, areas, self.protocol)).split(chunk_size(gt.device) // 32):
             found, true = rows_at(detection, near), rows_at(gt, near)
             direction = (rows_at(self.signed_areas, found) * rows_at(self.signed_gt_areas, true)).sign_()
             area = _signed_shared_area(_at(self.polygons, found), _at(self.gt_polygons, true))
@@ -76,8 +75,8 @@ class RotatedBoxes(Geometry):
         rim = 0.5 if by_area and self.rectangles and least >= 0.5 else 0.0
         return middles(rows_at(self.extents, detection), "xyxy", rim)
 
-    def windows(self, gt: slice, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        return self.gt_extents[gt], self.gt_extents.new_full((1,), math.inf)
+    def windows(self, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        return self.gt_extents, self.gt_extents.new_full((1,), math.inf)
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:

@@ -43,7 +43,9 @@ def from_dense(stacks: list[Tensor]) -> Iterator[Ragged]:
     """Encode stacks `[n, H, W]` of one size, type and device, many at a time. Pixels above 0.5 are set."""
     together: list[Tensor] = []
     for stack in stacks:
-        if together and sum(map(Tensor.numel, together)) + stack.numel() > _PIXELS_PER_ELEMENT * chunk_size(stack):
+        if together and sum(map(Tensor.numel, together)) + stack.numel() > _PIXELS_PER_ELEMENT * chunk_size(
+            stack.device
+        ):
             yield _from_dense(together)
             together = []
         together.append(stack)
@@ -134,7 +136,7 @@ def measure(masks: Ragged, heights: Tensor) -> tuple[Tensor, Tensor]:
     bounds = offsets(masks.counts)
     set_bits = constant(_SET_BITS, torch.int32, bounds.device)
     areas, extents = [], []
-    for rows, total in split_runs(masks.counts, chunk_size(heights)):
+    for rows, total in split_runs(masks.counts, chunk_size(heights.device)):
         counts = masks.counts[rows]
         first = int(bounds[:-1][rows][0]) if total else 0
         changes = masks.values[first : first + total]
@@ -159,7 +161,7 @@ def shared_pixels(first: Ragged, second: Ragged, first_index: Tensor, second_ind
     both = sides[0][2] + sides[1][2]
     set_bits = constant(_SET_BITS, torch.int32, both.device)
     shared = []
-    for rows, total in split_runs(both, chunk_size(both) // 2):
+    for rows, total in split_runs(both, chunk_size(both.device) // 2):
         pairs, changes = [], []
         for all_changes, start, count in sides:
             pair, index = expand_ranges(start[rows], count[rows])

@@ -1,18 +1,18 @@
 """One call of `update` as flat columns. No value is read, so no device is waited for."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.columns import Column, column_on, join_column
+from lightning_map.inputs.columns import Column, column_at, column_between, column_on, join_column
 from lightning_map.inputs.fields import Field, Layout
 from lightning_map.inputs.foreign import as_mapping
 from lightning_map.inputs.image_ids import BatchIds, join_ids, read_ids
 from lightning_map.inputs.sides import Images, PerImage, Side, WholeBatch, filled
-from lightning_map.ops import CPU, moved
+from lightning_map.ops import CPU, constant, indices_of, moved
 
 #: Marks the real rows of a whole batch.
 VALID = Field("valid", default=1)
@@ -26,6 +26,22 @@ class Rows(NamedTuple):
     #: `labels`, and each field that was given.
     columns: dict[str, Column]
 
+    def between(self, first: int, end: int) -> "Rows":
+        counts, start = self.counts[first:end], sum(self.counts[:first])
+        return Rows(
+            counts, {key: column_between(column, start, start + sum(counts)) for key, column in self.columns.items()}
+        )
+
+    def without_invalid(self) -> "Rows":
+        """Without the rows that are not `valid`. Finding them waits for their device."""
+        columns = dict(self.columns)
+        valid = columns.pop(VALID.key, None)
+        if not isinstance(valid, Tensor) or (real := indices_of(valid)).shape == valid.shape:
+            return Rows(self.counts, columns)
+        counts = torch.searchsorted(real, constant([0, *accumulate(self.counts)], torch.int64, real.device)).diff()
+        columns = {key: column_at(column_on(column, real.device), real) for key, column in columns.items()}
+        return Rows(counts.tolist(), columns)
+
 
 class Batch(NamedTuple):
     preds: Rows
@@ -37,6 +53,11 @@ class Batch(NamedTuple):
     @property
     def image_count(self) -> int:
         return len(self.preds.counts)
+
+    def between(self, first: int, end: int) -> "Batch":
+        """The images `first:end`, without their ids."""
+        images = {key: column_between(column, first, end) for key, column in self.images.items()}
+        return Batch(self.preds.between(first, end), self.target.between(first, end), images, [])
 
     def to(self, device: torch.device) -> "Batch":
         def on_device(columns: dict[str, Column]) -> dict[str, Column]:

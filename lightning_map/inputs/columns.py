@@ -65,6 +65,13 @@ def column_at(column: Column, index: Tensor) -> Column:
     return Ragged(rows_at(column.values, ranges(rows_at(offsets(column.counts), index), counts)), counts)
 
 
+def column_between(column: Column, start: int, end: int) -> Column:
+    if not isinstance(column, Ragged):
+        return column[start:end]
+    counts, first = column.counts[start:end], int(column.counts[:start].sum())
+    return Ragged(column.values[first : first + int(counts.sum())], counts)
+
+
 def on_host(values: Sequence[Any]) -> Tensor:
     """Python integers, or rows of them, as an int64 tensor in host memory."""
     return torch.from_numpy(np.array(values, dtype=np.int64))

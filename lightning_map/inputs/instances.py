@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,11 +12,10 @@ from torch import Tensor
 from lightning_map.inputs.batch import Rows, join_batches
 from lightning_map.inputs.columns import Ragged, column_at, on_host, widen
 from lightning_map.inputs.fields import Field
-from lightning_map.inputs.image_ids import as_array
-from lightning_map.inputs.padding import real_rows
+from lightning_map.inputs.padding import may_be_padding, real_rows
 from lightning_map.inputs.sides import filled
 from lightning_map.inputs.state import State
-from lightning_map.ops import Table, moved, offsets, owners, rows_at
+from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at
 
 
 @dataclass(frozen=True)
@@ -57,30 +57,44 @@ class Columns(dict[str, Any]):
 
 
 class Instances:
-    """The joined batches. `findings` counts what the user should be warned of."""
+    """The joined batches. `findings` counts what the user should be warned of, and `name_of` names an image."""
 
-    def __init__(self, state: State, device: torch.device) -> None:
+    def __init__(self, state: State, device: torch.device, name_of: Callable[[int], str] = "image {}".format) -> None:
         batch, layout = join_batches(state.batches, state.layout).to(device), state.layout
         self.device = device
         self.findings: Counter[str] = Counter()
+        self._uncounted: dict[str, Tensor] = {}
         self.image_count = batch.image_count
-        #: Of the images that have one.
-        self.image_ids = as_array(batch.image_ids)
+        self.name_of = name_of
         #: No image has more.
         self.most_detections = max(batch.preds.counts, default=0)
         self.image_fields: dict[str, Any] = batch.images
 
-        shapes = layout.shapes if state.may_be_padded else ()
-        self.detection_fields, image, self.detection_starts = self._objects(batch.preds, layout.preds, shapes)
+        sides = batch.preds, batch.target
+        # One wait for three questions, to which the answer is nearly always no.
+        suspects = [may_be_padding(side.columns) if state.may_be_padded else None for side in sides]
+        total, *suspected = read_numbers(widen(batch.preds.columns["scores"]).sum(), *suspects)  # type: ignore[arg-type]
+        found_shapes, true_shapes = (layout.shapes if is_suspect else () for is_suspect in suspected)
+
+        self.detection_fields, image, self.detection_starts = self._objects(batch.preds, layout.preds, found_shapes)
         scores = widen(self.detection_fields["scores"])
-        self.has_nan_scores = not math.isfinite(scores.sum())
+        self.has_nan_scores = not math.isfinite(total)
         if self.has_nan_scores:
             scores = scores.nan_to_num(nan=-math.inf, posinf=math.inf)
         self.detections = Detections(image, self.detection_fields["labels"], scores)
 
-        self.gt_fields, image, self.gt_starts = self._objects(batch.target, layout.target, shapes)
+        self.gt_fields, image, self.gt_starts = self._objects(batch.target, layout.target, true_shapes)
         crowd, difficult, area = (self.gt_fields[key] for key in ("iscrowd", "difficult", "area"))
         self.ground_truth = GroundTruth(image, self.gt_fields["labels"], crowd.bool(), difficult.bool(), area.double())
+
+    def count_later(self, finding: str, flags: Tensor) -> None:
+        """Set a finding to how many of the `flags` hold, without waiting for them now."""
+        self._uncounted[finding] = flags.count_nonzero()
+
+    def counted_findings(self) -> Counter[str]:
+        return self.findings + Counter(
+            dict(zip(self._uncounted, map(int, read_numbers(*self._uncounted.values())), strict=True))
+        )
 
     def listed(self, key: str) -> Objects:
         """The labels in a `LabelList` field, each with its image."""
@@ -90,9 +104,8 @@ class Instances:
     def refuse_ground_truth(self, bad: Tensor, values: Tensor, problem: str) -> NoReturn:
         """Raise for the first ground truth where `bad` `[G]` holds, showing its row of `values`."""
         first = int(bad.nonzero()[0])
-        image = int(self.ground_truth.image[first])
-        name = f" (image_id {self.image_ids.tolist()[image]!r})" if len(self.image_ids) == self.image_count else ""
-        raise ValueError(f"In image {image}{name}, the target {values[first].tolist()} {problem}")
+        image = self.name_of(int(self.ground_truth.image[first]))
+        raise ValueError(f"In {image}, the target {values[first].tolist()} {problem}")
 
     def _objects(
         self, rows: Rows, fields: dict[str, Field], shapes: tuple[Field, ...]

@@ -3,9 +3,15 @@
 from torch import Tensor
 
 from lightning_map.inputs.batch import VALID
-from lightning_map.inputs.columns import Column, Ragged, widen
+from lightning_map.inputs.columns import Column, Ragged
 from lightning_map.inputs.fields import Field
 from lightning_map.ops import indices_of, mask_of, rows_at
+
+
+def may_be_padding(columns: dict[str, Column]) -> Tensor | None:
+    """Whether there is a box that could be blank."""
+    boxes = columns.get("boxes")
+    return _suspects(boxes).any() if isinstance(boxes, Tensor) else None
 
 
 def real_rows(columns: dict[str, Column], shapes: tuple[Field, ...]) -> Tensor | None:
@@ -16,8 +22,7 @@ def real_rows(columns: dict[str, Column], shapes: tuple[Field, ...]) -> Tensor |
     valid, boxes = columns.get(VALID.key), columns.get("boxes")
     is_real = valid.bool() if isinstance(valid, Tensor) else None
     if isinstance(boxes, Tensor) and shapes:
-        # One coordinate rules out nearly every real box.
-        suspect = widen(boxes[:, min(3, boxes.shape[1] - 1)]) <= 0
+        suspect = _suspects(boxes)
         blank = indices_of(suspect if is_real is None else suspect & is_real)
         for key in {field.key for field in shapes if field.key in columns} if blank.numel() else ():
             column = columns[key]
@@ -30,6 +35,12 @@ def real_rows(columns: dict[str, Column], shapes: tuple[Field, ...]) -> Tensor |
         return None
     rows = indices_of(is_real)
     return None if rows.shape == is_real.shape else rows
+
+
+def _suspects(boxes: Tensor) -> Tensor:
+    """Two equal coordinates, such as the top and the bottom, rule out nearly every real box."""
+    far = min(3, boxes.shape[1] - 1)
+    return boxes[:, far] == boxes[:, far // 2]
 
 
 def _is_blank(rows: Tensor) -> Tensor:

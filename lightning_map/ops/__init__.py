@@ -1,15 +1,18 @@
 """Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device."""
 
-from lightning_map.ops.devices import CPU, constant, moved, working_device
+from lightning_map.ops.devices import CPU, constant, moved, read_numbers, working_device
 from lightning_map.ops.kernels import (
     allocate,
     chunk_size,
     compare,
+    count_each,
     count_reached,
     indices_of,
+    is_many,
     mask_of,
     repeat_each,
     rows_at,
+    running_max,
     unpermute,
 )
 from lightning_map.ops.labels import distinct_labels, is_among, number_labels, pair_keys
@@ -17,12 +20,10 @@ from lightning_map.ops.runs import (
     count_before,
     earlier_bits,
     expand_ranges,
-    find_runs,
     in_each_row,
     offsets,
     owners,
     ranges,
-    run_bounds,
     run_lengths,
     run_positions,
     run_starts,
@@ -32,6 +33,7 @@ from lightning_map.ops.runs import (
 )
 from lightning_map.ops.sorting import narrowest, order_by, order_by_descending, ordered_bits, sort_keys
 from lightning_map.ops.table import Table
+from lightning_map.ops.threads import in_threads, thread_count
 
 __all__ = [
     "CPU",
@@ -41,14 +43,16 @@ __all__ = [
     "compare",
     "constant",
     "count_before",
+    "count_each",
     "count_reached",
     "distinct_labels",
     "earlier_bits",
     "expand_ranges",
-    "find_runs",
     "in_each_row",
+    "in_threads",
     "indices_of",
     "is_among",
+    "is_many",
     "mask_of",
     "moved",
     "narrowest",
@@ -60,16 +64,18 @@ __all__ = [
     "owners",
     "pair_keys",
     "ranges",
+    "read_numbers",
     "repeat_each",
     "rows_at",
-    "run_bounds",
     "run_lengths",
     "run_positions",
     "run_starts",
     "run_sums",
+    "running_max",
     "segment_sums",
     "sort_keys",
     "split_runs",
+    "thread_count",
     "unpermute",
     "working_device",
 ]

@@ -31,6 +31,13 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device, non_blocking=values.is_cpu and has_float64(device))
 
 
+def read_numbers(*scalars: Tensor | None) -> list[float]:
+    """The values of 0-d tensors on one device, for the price of one wait. `None` is read as 0."""
+    given = [scalar for scalar in scalars if scalar is not None]
+    values = iter(torch.stack(given).tolist() if given else ())
+    return [0 if scalar is None else next(values) for scalar in scalars]
+
+
 def constant(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Python numbers as a tensor on `device`, without the wait that `torch.tensor` costs there."""
     return moved(torch.tensor(values, dtype=dtype, device=CPU), device)

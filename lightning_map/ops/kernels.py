@@ -6,12 +6,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # A CPU is fastest while its temporaries stay in cache; a GPU pays for launches, not bytes.
 CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 24
 
-_FEW_BOUNDS = 32
+_FEW_BOUNDS, _SCAN_WIDTH = 32, 4096
 _HUGE_PAGES_FROM = 1 << 22  # bytes
 
 
@@ -19,9 +20,14 @@ def on_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def chunk_size(like: Tensor) -> int:
-    """How many elements to work on at a time, on the device of `like`."""
-    return CPU_CHUNK if on_cpu(like) else GPU_CHUNK
+def chunk_size(device: torch.device) -> int:
+    """How many elements to work on at a time."""
+    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+
+
+def is_many(elements: int, device: torch.device) -> bool:
+    """Whether it pays to spend some dozen ops on sparing most of the work for so many."""
+    return elements > chunk_size(device) // 8
 
 
 def allocate(length: int, dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -47,11 +53,33 @@ def unpermute(values: Tensor, index: Tensor) -> Tensor:
     return torch.empty_like(values).scatter_(0, index, values)
 
 
-def indices_of(mask: Tensor) -> Tensor:
-    """Positions of the non-zero elements of a 1-D tensor."""
+def indices_of(mask: Tensor, count: int | None = None) -> Tensor:
+    """Positions of the non-zero elements of a 1-D tensor. Passing their `count` saves a wait for the device."""
     if on_cpu(mask):
         return torch.from_numpy(mask.numpy().astype(bool, copy=False).nonzero()[0])
-    return mask.nonzero().squeeze(1)
+    if count is None:
+        return mask.nonzero().squeeze(1)
+    return torch.searchsorted(mask.bool().cumsum(0), torch.arange(1, count + 1, device=mask.device))
+
+
+def count_each(keys: Tensor, bound: int, mask: Tensor | None = None) -> Tensor:
+    """`[bound]` int32: how often each key is among the `keys` `[n]`, or among those where `mask` `[n]` holds."""
+    ones = torch.ones_like(keys, dtype=torch.int32) if mask is None else mask.int()
+    return ones.new_zeros(bound).scatter_add_(0, keys.long(), ones)  # `bincount` would wait for the device twice
+
+
+def running_max(values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values.cummax(0)` of 1-D integers."""
+    length = values.shape[0]
+    if on_cpu(values) or length <= _SCAN_WIDTH:
+        return values.cummax(0)
+    # CUDA scans a row with one block of threads, so it is given many rows, and then their maxima.
+    within, index = pad(values, (0, -length % _SCAN_WIDTH)).view(-1, _SCAN_WIDTH).cummax(1)
+    index += torch.arange(0, length, _SCAN_WIDTH, device=values.device)[:, None]
+    best, best_row = running_max(within[:-1, -1])
+    index[1:] = torch.where(within[1:] < best[:, None], index[:, -1][best_row, None], index[1:])
+    index = index.view(-1)[:length]
+    return values.index_select(0, index), index
 
 
 def mask_of(index: Tensor, length: int) -> Tensor:

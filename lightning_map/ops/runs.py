@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.ops.kernels import indices_of, repeat_each, rows_at
+from lightning_map.ops.kernels import indices_of, on_cpu, repeat_each, rows_at
 
 _EVERY_BYTE = 0x0101010101010101
 
@@ -41,25 +41,13 @@ def run_starts(keys: Tensor) -> Tensor:
     return starts
 
 
-def run_bounds(keys: Tensor) -> Tensor:
-    """`[runs + 1]`: where each run of equal keys starts, and where the last ends."""
-    return pad(indices_of(run_starts(keys)), (0, 1), value=keys.shape[0])
-
-
-def run_positions(keys: Tensor, bounds: Tensor | None = None) -> Tensor:
-    """Each element's int32 position within its run of equal keys, whose `run_bounds` may be given."""
+def run_positions(keys: Tensor) -> Tensor:
+    """Each element's int32 position within its run of the ascending `keys`."""
     index = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
-    if bounds is None:
-        return index - (index * run_starts(keys)).cummax(0).values
-    return index.sub_(repeat_each(bounds[:-1].int(), bounds.diff(), keys.shape[0]))
-
-
-def find_runs(sorted_keys: Tensor, bounds: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """`(start, count)` of the run of each wanted key, given the `run_bounds`."""
-    distinct = rows_at(sorted_keys, bounds[:-1])
-    run = torch.searchsorted(distinct, wanted)
-    is_there = rows_at(pad(distinct, (0, 1)), run) == wanted
-    return rows_at(bounds, run), rows_at(pad(bounds.diff(), (0, 1)), run).mul_(is_there)
+    if not on_cpu(keys):
+        return index.sub_(torch.searchsorted(keys, keys, out_int32=True))
+    starts = indices_of(run_starts(keys)).int()
+    return index.sub_(repeat_each(starts, pad(starts, (0, 1), value=keys.shape[0]).diff(), keys.shape[0]))
 
 
 def run_lengths(keys: Tensor, bound: int) -> Tensor:
@@ -92,16 +80,12 @@ def in_each_row(columns: Tensor, rows: int, width: int) -> Tensor:
     return columns.add(torch.arange(rows, device=columns.device).unsqueeze_(1), alpha=width)
 
 
-def earlier_bits(bits: Tensor, positions: Tensor) -> Tensor:
-    """The bitwise OR of the elements before each one in its run, in `log2(longest run)` steps.
-
-    `bits` is `[..., n]`, and `positions` comes from `run_positions`.
-    """
-    earlier = torch.zeros_like(bits)
-    earlier[..., 1:] = bits[..., :-1] * (positions[1:] > 0)
-    step, last = 1, int(positions.max())
-    while step < last:
-        earlier[..., step:].bitwise_or_(earlier[..., :-step] * (positions[step:] > step))
+def earlier_bits(bits: Tensor, keys: Tensor, longest: int) -> Tensor:
+    """The bitwise OR of the `bits` `[..., n]` before each one in its run of `keys` `[n]`, in `log2(longest)` steps."""
+    earlier = pad(bits[..., :-1] * (keys[1:] == keys[:-1]), (1, 0))
+    step = 1
+    while step < longest - 1:
+        earlier[..., step:].bitwise_or_(earlier[..., :-step] * (keys[step:] == keys[:-step]))
         step *= 2
     return earlier
 

@@ -27,7 +27,7 @@ class FederatedLabels(Exclusion):
 
     def ignored_detections(self, instances: Instances, geometry: "Geometry") -> Tensor:
         lists_negatives = instances.image_fields["lists_negatives"].bool()
-        instances.findings["unlisted"] = instances.image_count - int(lists_negatives.sum())
+        instances.count_later("unlisted", ~lists_negatives)
         kinds = (
             instances.detections,
             instances.ground_truth.filter(~self.dropped_ground_truth(instances, geometry)),

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_map.engine.average_precision import Scores, sample, score
+from lightning_map.engine.average_precision import Scores, sample, score, score_records
 from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.overlaps import Matrices
 from lightning_map.engine.pipeline import Evaluation
 from lightning_map.ops import constant, distinct_labels, moved
 from lightning_map.protocols import Protocol
@@ -54,29 +55,24 @@ def summarise(evaluation: Evaluation, settings: Settings, device: torch.device) 
     result: dict[str, Any] = {}
     for iou_type, protocol in scoring.protocols.items():
         records, by_class = tables.headline[iou_type], tables.by_class[iou_type]
-        with torch.inference_mode():  # it makes every op cheaper, but users get ordinary tensors
-            ordering = Ordering.of(records, protocol)
-            scores = score(ordering)
-            scalars = scalars_of(scores, ordering.classes, protocol, scoring)
+        classes, scores = score_records(records, protocol)
+        scalars = scalars_of(scores, classes, protocol, scoring)
         part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
         if settings.extended_summary:
             images = evaluation.image_ids.shape[0]
-            part["ious"] = tables.overlaps[iou_type].matrices(images, ordering.classes.tolist(), device)
-            arrays = _arrays(ordering)
+            part["ious"] = Matrices(tables.overlaps[iou_type], images, classes.tolist(), device)
+            arrays = _arrays(Ordering.of(records, protocol))
             part |= {key: moved(array, device) for key, array in arrays.items()}
 
         per_class = scores.recall.new_full((2, 1), torch.nan)
         if settings.class_metrics:
-            scores = scores if by_class is records else score(Ordering.of(by_class, protocol))
+            scores = scores if by_class is records else score_records(by_class, protocol)[1]
             per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
         part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
         result |= {scoring.key_prefix(iou_type) + key: value for key, value in part.items()}
 
-    classes = (
-        ordering.classes
-        if by_class is records
-        else distinct_labels(by_class.detections.label, by_class.ground_truth.label)
-    )
+    if by_class is not records:
+        classes = distinct_labels(by_class.detections.label, by_class.ground_truth.label)
     result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device, copy=True)
     return result
 

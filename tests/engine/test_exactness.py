@@ -72,7 +72,7 @@ def test_rounds_agree_with_the_walk(seed, most_left, device, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_chunks_change_nothing(seed, device, monkeypatch):
-    monkeypatch.setattr(candidates, "_CROWDED", seed % 2 * 100)
+    monkeypatch.setattr(candidates, "CROWDED", seed % 2 * 100)
     monkeypatch.setattr(kernels, "CPU_CHUNK", 16)
     monkeypatch.setattr(kernels, "GPU_CHUNK", 16)
     check(*tied_scene(seed, most=30), device)

@@ -45,7 +45,8 @@ def crowded_image(rng, scale, shift, box_format, dtype):
 def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
     if protocol == "voc12" and scale < 0.1:
         pytest.skip("the protocol refuses normalised boxes")
-    monkeypatch.setattr(candidates, "_CROWDED", crowded)
+    monkeypatch.setattr(candidates, "CROWDED", crowded)
+    monkeypatch.setattr(candidates, "is_many", lambda *_: True)
     rng = np.random.default_rng(0)
     for box_format in ("xyxy", "xywh", "cxcywh"):
         for dtype in (torch.float32, torch.float64):
@@ -54,7 +55,7 @@ def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
             instances = Instances(State(settings.layout, [read_batch(*zip(*images), settings.layout)]), device)
             rules = settings.scoring.protocols["bbox"]
             assignment = Assignment(settings.geometries["bbox"](instances, settings.shape_options, rules), rules)
-            (every_pair,) = assignment.edges(0.0)
+            every_pair = assignment.edges(0.0)
             for least in (0.01, 0.1, 0.25, 1 / 3, 0.5, 0.75, 1 - 1e-10):
-                (edges,), expected = assignment.edges(least), every_pair.filter(every_pair.overlap >= least)
+                edges, expected = assignment.edges(least), every_pair.filter(every_pair.overlap >= least)
                 assert torch.equal(torch.stack([edges.row, edges.gt]), torch.stack([expected.row, expected.gt]))

@@ -1,0 +1,39 @@
+"""Use every core. Torch spreads few of our ops over its own threads, but it frees the GIL while they run."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+
+
+def thread_count(device: torch.device) -> int:
+    return torch.get_num_threads() if device.type == "cpu" else 1
+
+
+def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item], device: torch.device) -> list[_Result]:
+    """`function` of each item, in inference mode, which makes every op cheaper.
+
+    The threads end with the call, so that a later `fork` finds none.
+    """
+    work, threads = torch.inference_mode()(function), min(len(items), thread_count(device))
+    if threads <= 1:
+        return list(map(work, items))
+    with ThreadPoolExecutor(threads, initializer=_keep_to_this_thread) as pool:
+        return list(pool.map(work, items))
+
+
+def _keep_to_this_thread() -> None:
+    """Stop this thread's ops from starting threads of their own. `torch.set_num_threads` would affect all threads."""
+    torch.get_num_threads()  # a thread's first call sets its count, which would undo the limit
+    _openmp().limit(limits=1)
+
+
+@cache
+def _openmp() -> Any:
+    """The runtimes that keep a count for each thread."""
+    return ThreadpoolController().select(prefix=["libgomp", "libiomp", "libomp"])
