@@ -1,4 +1,6 @@
-"""The spread of mAP over resamples of the images, from the match records alone."""
+"""The mAP of subsets of the images, from the match records alone."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -6,16 +8,46 @@ from torch import Tensor
 from lightning_map.engine.average_precision import score
 from lightning_map.engine.ordering import Ordering
 
+# Each group costs one evaluation, and this many are enough to show a skew.
+_MOST_GROUPS = 32
 
-def resample_map(ordering: Ordering, images: int, resamples: int, seed: int) -> Tensor:
-    """`[resamples]` mAPs. The same `images`, `resamples` and `seed` draw the same images, on any device."""
-    if images < 2:  # every resample would be the same, which says nothing of the spread
-        return torch.full((resamples,), torch.nan, dtype=torch.float64, device=ordering.lanes.device)
+
+@dataclass(frozen=True)
+class Resampled:
+    """Float64 values, on the CPU, for subsets of `images` images. NaN for a subset without ground truth."""
+
+    images: int
+    #: `[resamples]`: for random halves, of `images // 2` each.
+    halves: Tensor
+    #: `[groups]`: for all the images but one group, each group in turn.
+    jackknife: Tensor
+
+    def __sub__(self, other: "Resampled") -> "Resampled":
+        return Resampled(self.images, self.halves - other.halves, self.jackknife - other.jackknife)
+
+
+def resample_map(ordering: Ordering, images: int, resamples: int, seed: int) -> Resampled:
+    """The same `images`, `resamples` and `seed` draw the same subsets, on any device.
+
+    Drawing with replacement would understate the spread. A class that one image holds keeps its AP however often that
+    image is drawn, so it moves mAP only by dropping out, which gives about 0.6 of its variance. Halves give all of it.
+    """
+    if images < 2:  # nothing can be left out
+        undefined = torch.full((resamples,), torch.nan, dtype=torch.float64, device="cpu")
+        return Resampled(images, undefined, undefined)
     headline = ordering.headline()
     generator = torch.Generator("cpu").manual_seed(seed)
-    figures = []
-    for _ in range(resamples):
-        drawn = torch.randint(images, (images,), generator=generator, device="cpu")
-        times = drawn.bincount(minlength=images).to(ordering.lanes.device, torch.int32)
-        figures.append(score(headline.repeated(times)).average_precision.nanmean())
-    return torch.stack(figures)
+
+    def shuffled() -> Tensor:
+        return torch.randperm(images, generator=generator, device="cpu")
+
+    halves = [map_of_repeated(headline, shuffled() < images // 2) for _ in range(resamples)]
+    groups = min(images, _MOST_GROUPS)
+    group = shuffled() % groups
+    jackknife = [map_of_repeated(headline, group != left_out) for left_out in range(groups)]
+    return Resampled(images, torch.stack(halves).cpu(), torch.stack(jackknife).cpu())
+
+
+def map_of_repeated(headline: Ordering, times: Tensor) -> Tensor:
+    """The 0-d mAP, had each image been seen `times` `[images]` times."""
+    return score(headline.repeated(times.to(headline.gt_counts.device, torch.int32))).average_precision.nanmean()

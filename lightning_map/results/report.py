@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.analysis.confidence import Sweep, smoothed_peak
-from lightning_map.analysis.resampling import resample_map
+from lightning_map.analysis.resampling import Resampled, resample_map
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
@@ -20,7 +20,14 @@ from lightning_map.results.operating import OperatingPoint, counted_points, inte
 from lightning_map.results.report_table import report_table
 from lightning_map.results.summary import figures
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
-from lightning_map.results.uncertainty import Comparison, Interval, check_resampling, class_changes, interval_around
+from lightning_map.results.uncertainty import (
+    Comparison,
+    Interval,
+    are_thin,
+    check_resampling,
+    class_changes,
+    interval_around,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -155,10 +162,12 @@ class Report(Tabulated):
         return PRCurve(tp / sweep.ground_truth[index], tp / sweep.kept[rows], sweep.score[rows])
 
     def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
-        """An interval for `map`, from resampling the images."""
+        """An interval for the mean `map` of validation sets of this size, from `resamples` halves of the images."""
         check_resampling(resamples, level)
         interval = interval_around(self._scalars["map"], self._resampled(resamples, seed), level)
-        return Interval(interval.value, max(interval.low, 0.0), min(interval.high, 1.0), level)
+        # A detector that is always right, or never, scores the same on any set.
+        varies = interval.high - interval.low > 1e-9
+        return replace(interval, has_thin_classes=varies and are_thin(self._headline.gt_counts[0]))
 
     def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
         """The gain in `map` over a report on the same images, with an interval from resampling both alike."""
@@ -167,9 +176,9 @@ class Report(Tabulated):
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
         if self._ground_truth() != baseline._ground_truth():
             raise ValueError("Reports can be compared only on the same images and truths, with the same ids or order")
-        ours, theirs = (report._resampled(resamples, seed).cpu() for report in (self, baseline))
+        ours, theirs = (report._resampled(resamples, seed) for report in (self, baseline))
         after, before = self._scalars["map"], baseline._scalars["map"]
-        difference = interval_around(after - before, ours - theirs, level)
+        difference = interval_around(after - before, ours - theirs, level, lowest=-1.0)
         return Comparison(before, after, difference, class_changes(baseline._rows, self._rows))
 
     def table(self, max_rows: int | None = MOST_ROWS) -> str:
@@ -271,7 +280,7 @@ class Report(Tabulated):
             self._sweeps[index] = Sweep(self._ordering, index)
         return self._sweeps[index]
 
-    def _resampled(self, resamples: int, seed: int) -> Tensor:
+    def _resampled(self, resamples: int, seed: int) -> Resampled:
         return resample_map(self._headline, self.image_ids.shape[0], resamples, seed)
 
     def _ground_truth(self) -> list[list[int]]:

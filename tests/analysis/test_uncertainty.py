@@ -1,4 +1,4 @@
-"""Bootstrap intervals and paired comparisons. `python -m tests.test_uncertainty` measures their coverage at length."""
+"""Intervals and paired comparisons. `python -m benchmarks coverage` measures their coverage at length."""
 
 import json
 import math
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision
+from lightning_map.analysis.resampling import Resampled, map_of_repeated
+from lightning_map.results.uncertainty import interval_around, student_quantile
 from tests.support.scenes import filled, image, quietly, tied_scene
 
 
@@ -16,12 +18,14 @@ def report(preds, target, device="cpu", **arguments):
 
 
 def simulate(seed, images, classes=3):
-    """The targets, and a worse and a better detector's predictions. Some images are harder than others for both."""
+    """Long-tailed targets, and a worse and a better detector's predictions. Some images are harder for both."""
     rng = np.random.default_rng(seed)
+    popularity = 1 / np.arange(1, classes + 1)
     target, worse, better = [], [], []
     for _ in range(images):
         count, hardness = 1 + rng.poisson(3), rng.uniform(0.5, 1.5)
-        boxes, labels = np.arange(count)[:, None] * 200.0 + [0, 0, 60, 60], rng.integers(0, classes, count)
+        boxes = np.arange(count)[:, None] * 200.0 + [0, 0, 60, 60]
+        labels = rng.choice(classes, count, p=popularity / popularity.sum())
         target.append({"boxes": torch.tensor(boxes), "labels": torch.tensor(labels)})
         shared = rng.normal(0, 3, (2 * count, 4)) * np.repeat([1, 8], count)[:, None]
         for preds, spread in ((worse, 2.5), (better, 2)):
@@ -51,15 +55,15 @@ def covers(interval, value):
     ],
     ids=str,
 )
-def test_a_resample_equals_really_repeating_the_images(arguments, device):
+def test_counts_per_image_equal_really_repeating_the_images(arguments, device):
     preds, target = tied_scene(5, images=8, classes=6)
-    for pred in preds:  # Scores tie between images only: in a resample, the copies of a detection rank side by side.
+    for pred in preds:  # Scores tie between images only: the copies of a detection then sort side by side.
         pred["scores"] = torch.arange(len(pred["scores"])) / 12
-    generator, expected = torch.Generator().manual_seed(4), []
-    for _ in range(8):
-        drawn = sorted(torch.randint(8, (8,), generator=generator).tolist())
-        expected.append(report([preds[i] for i in drawn], [target[i] for i in drawn], **arguments).scalars()["map"])
-    assert report(preds, target, device, **arguments)._resampled(8, 4).tolist() == pytest.approx(expected, abs=1e-12)
+    headline = report(preds, target, device, **arguments)._headline.headline()
+    for times in ([1] * 8, [1, 0] * 4, [0, 0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, 1, 1], [3, 0, 1, 2, 0, 0, 1, 4]):
+        chosen = np.repeat(range(8), times)
+        expected = report([preds[i] for i in chosen], [target[i] for i in chosen], **arguments).scalars()["map"]
+        assert float(map_of_repeated(headline, torch.tensor(times))) == pytest.approx(expected, abs=1e-12)
 
 
 def test_the_seed_alone_decides():
@@ -73,11 +77,72 @@ def test_the_seed_alone_decides():
     assert "(99.9% interval" in str(result.bootstrap(2, level=0.999))
 
 
-def test_intervals_cover_the_true_map_as_often_as_they_claim():
-    truth = reports(10**6, 3000)[0].scalars()["map"]
-    samples = (simulate(seed, 40) for seed in range(40))
-    intervals = [report(preds, target, area_ranges={}).bootstrap(30, level=0.7) for target, preds, _ in samples]
-    assert 0.55 <= np.mean([covers(interval, truth) for interval in intervals]) <= 0.85
+def hits_and_misses(is_found, labels):
+    """One object an image, found exactly or not at all."""
+    box = torch.tensor([[0.0, 0, 50, 50]])
+    target = [{"boxes": box, "labels": torch.tensor([label])} for label in labels]
+    moved = (box if found else box + 99 for found in is_found)
+    preds = [item | {"boxes": boxes, "scores": torch.ones(1)} for item, boxes in zip(target, moved, strict=True)]
+    return report(preds, target, area_ranges={})
+
+
+def test_intervals_cover_the_mean_of_sets_with_thin_classes():
+    # The middle of the distribution tells a wrong width in fewer trials than its tails do.
+    target, preds, _ = simulate(0, 150 * 16, classes=80)
+    sets = (slice(start, start + 16) for start in range(0, len(target), 16))
+    intervals = [report(preds[images], target[images], area_ranges={}).bootstrap(20, level=0.8) for images in sets]
+    mean = np.mean([interval.value for interval in intervals])
+    assert 0.72 <= np.mean([covers(interval, mean) for interval in intervals]) <= 0.88
+
+
+@pytest.mark.parametrize(("images", "student"), [(40, 2.023), (5, 2.776)])
+def test_with_a_class_an_image_the_interval_is_students_for_a_mean(images, student):
+    is_found = np.arange(images) % 2 == 0
+    interval = hits_and_misses(is_found, range(images)).bootstrap(1000, level=0.95)
+    expected = student * is_found.std(ddof=1) / math.sqrt(images)
+    assert interval.high == pytest.approx(min(1, is_found.mean() + expected), abs=0.012)
+    assert interval.low == pytest.approx(max(0, is_found.mean() - expected), abs=0.012)
+
+
+def test_an_odd_number_of_images_leaves_the_standard_error_right():
+    values = torch.tensor([0.4, 0.5, 0.6], dtype=torch.float64)
+    interval = interval_around(0.5, Resampled(3, values.repeat(1000), (values.sum() - values) / 2), 0.95)
+    assert interval.high - 0.5 == pytest.approx(4.303 * 0.1 / math.sqrt(3), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("level", "degrees", "tabulated"), [(0.95, 1, 12.706), (0.95, 4, 2.776), (0.99, 30, 2.750), (0.5, 10_000, 0.6745)]
+)
+def test_student_quantiles(level, degrees, tabulated):
+    assert student_quantile(level, degrees) == pytest.approx(tabulated, abs=1e-3)
+
+
+def test_the_interval_is_longer_towards_the_rare_outcome():
+    is_rare = np.arange(32) < 6
+    few_hits, few_misses = (hits_and_misses(is_found, range(32)).bootstrap(50) for is_found in (is_rare, ~is_rare))
+    assert few_hits.high - few_hits.value > 1.1 * (few_hits.value - few_hits.low)
+    assert few_misses.value - few_misses.low > 1.1 * (few_misses.high - few_misses.value)
+
+
+def test_thin_classes_are_said_to_score_higher_and_do():
+    target, preds, better = simulate(0, 2000, classes=40)
+    large = report(preds, target).bootstrap(2)
+    small = [report(preds[start::50], target[start::50]).bootstrap(2) for start in range(10)]
+    assert all("a larger set would score lower" in str(interval) for interval in small)
+    assert np.mean([interval.value for interval in small]) > large.value + 0.01
+    assert list(small[0].to_dict()) == ["value", "low", "high", "level"]
+    assert "larger set" not in str(large)
+
+    target, preds, better = target[:40], preds[:40], better[:40]
+    assert not report(preds, target, average="micro").bootstrap(2).has_thin_classes
+    comparison = report(better, target).compare(report(preds, target), 2)
+    assert "larger set" not in str(comparison)
+    assert list(comparison.to_dict()["difference"]) == ["value", "low", "high", "level"]
+
+
+@pytest.mark.parametrize("found", [True, False])
+def test_a_detector_that_never_varies_would_not_score_lower(found):
+    assert "larger set" not in str(hits_and_misses([found] * 6, range(6)).bootstrap(10))
 
 
 def test_a_paired_comparison():
@@ -134,13 +199,3 @@ def test_one_image_gives_no_interval():
     assert comparison.difference.value
     assert math.isnan(better.bootstrap(3).low)
     assert not comparison.is_significant
-
-
-if __name__ == "__main__":
-    for images, classes in ((30, 3), (200, 3), (100, 40)):
-        low, high = (result.scalars()["map"] for result in reports(10**6, 30000, classes))
-        covered = [
-            (covers(worse.bootstrap(), low), covers(better.compare(worse).difference, high - low))
-            for worse, better in (reports(seed, images, classes) for seed in range(100))
-        ]
-        print(f"{images} images, {classes} classes: mAP and difference covered in", np.mean(covered, 0))
