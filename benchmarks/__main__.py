@@ -18,13 +18,17 @@ SUITES = {
     "files": "files",
     "memory": "processes",
     "ranks": "processes",
+    "coverage": "coverage",
 }
+ON_REQUEST = ["coverage"]
 BOX_WORKLOADS = ["tiny", "sparse", "coco", "detr", "dense", "lvis", "large", "untrained"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all but coverage"
+    )
     parser.add_argument("--device", default="cpu", help="where the inputs are; the peers copy them to the host")
     parser.add_argument("--workloads", nargs="+", choices=BOX_WORKLOADS, default=BOX_WORKLOADS, help="for `boxes`")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for torch and the peers alike")
@@ -46,7 +50,7 @@ def main() -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"torch {torch.__version__}, {name}, {arguments.threads} thread(s), seed {arguments.seed}")
     options = Options(device, arguments.runs, arguments.seed, arguments.workloads, arguments.with_pycocotools)
-    for suite in arguments.suites or SUITES:
+    for suite in arguments.suites or [suite for suite in SUITES if suite not in ON_REQUEST]:
         getattr(import_module(f"benchmarks.{SUITES[suite]}"), suite)(options)
 
 
