@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.analysis.examination import examine
+from lightning_map.analysis.wiring import suggest_fix
 from lightning_map.choices import CONFIDENCE
 from lightning_map.distributed.shards import Job
 from lightning_map.engine.pipeline import evaluate
@@ -55,6 +56,8 @@ def mean_average_precision(
     for message in describe(evaluation.findings, settings):
         warnings.warn(message, stacklevel=2)
     result = summarise(evaluation, settings, device)
+    if hint := suggest_fix(state, settings, result, evaluation.findings):
+        warnings.warn(hint, stacklevel=2)
     return result | {key: result[key][0] for key in result if key.endswith("per_class") and not class_metrics}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics.utilities.prints import rank_zero_warn
 
 from lightning_map.analysis.examination import Examination, examine
+from lightning_map.analysis.wiring import suggest_fix
 from lightning_map.choices import CONFIDENCE
 from lightning_map.distributed.exchange import Exchange
 from lightning_map.distributed.seen import Spans
@@ -30,6 +31,7 @@ from lightning_map.results.summary import summarise
 from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings, as_tuple
 
 _Result = TypeVar("_Result", Evaluation, Examination)
+_Figures = TypeVar("_Figures", dict[str, Any], Report)
 _ARGUMENTS = [field.name for field in fields(Settings) if field.init]
 
 
@@ -156,11 +158,12 @@ class MeanAveragePrecision(StateMetric):
 
     def compute(self) -> dict[str, Any]:
         """`map`, `map_50`, `mar_100` and the other values as tensors on the metric's device; -1 where undefined."""
-        return summarise(self._evaluation(for_report=False), self._settings, self.device)
+        evaluation = self._evaluation(for_report=False)
+        return self._hinted(summarise(evaluation, self._settings, self.device), evaluation)
 
     def report(self) -> Report:
         """The values for each class, with precision, recall, F1, curves and plots. Print it for a table."""
-        return Report(self._evaluation())
+        return self._report()
 
     def diagnose(
         self, confidence: float = CONFIDENCE, iou: float | None = None, iou_type: str | None = None
@@ -204,7 +207,7 @@ class MeanAveragePrecision(StateMetric):
         is_exchanged = self._exchange(self.sync_on_compute) is not None
         is_sampled = log.has_trainer and is_exchanged
         padding = announced_padding(module.trainer, dataloader_idx, self._state.image_count) if is_sampled else None
-        report = Report(self._evaluation(padding))
+        report = self._report(padding)
         log.scalars(report, prog_bar, is_global=is_exchanged and self.process_group is None)
         if not log.is_sanity_check:
             if per_class:
@@ -271,6 +274,10 @@ class MeanAveragePrecision(StateMetric):
     def _evaluation(self, padding: Spans | None = None, for_report: bool = True) -> Evaluation:
         return self._synced or self._warned(evaluate(self._job(self._exchange(self._syncs), padding), for_report))
 
+    def _report(self, padding: Spans | None = None) -> Report:
+        evaluation = self._evaluation(padding)
+        return self._hinted(Report(evaluation), evaluation)
+
     def _diagnosis(
         self,
         padding: Spans | None,
@@ -285,6 +292,13 @@ class MeanAveragePrecision(StateMetric):
         for message in describe(result.findings, self._settings):
             rank_zero_warn(message)
         return result
+
+    def _hinted(self, figures: _Figures, evaluation: Evaluation) -> _Figures:
+        if not self._is_for_one_batch and self._is_rank_zero:
+            memory = vars(self).setdefault("_wiring_memory", {})  # older pickles have none
+            if hint := suggest_fix(self._state, self._settings, figures, evaluation.findings, memory):
+                rank_zero_warn(hint)
+        return figures
 
 
 def _scalars_of(result: Any) -> Any:

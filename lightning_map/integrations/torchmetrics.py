@@ -32,7 +32,10 @@ _MARKER = "ungrouped"
 
 class StateMetric(Metric):
     full_state_update = False
-    __jit_unused_properties__ = [*Metric.__jit_unused_properties__, "_home", "_own_states", "_syncs"]  # noqa: RUF012
+    __jit_unused_properties__ = [  # noqa: RUF012
+        *Metric.__jit_unused_properties__,
+        *("_home", "_own_states", "_syncs", "_is_for_one_batch", "_is_rank_zero"),
+    ]
 
     #: What `sync` found, until `unsync`.
     _synced: Any = None
@@ -164,6 +167,15 @@ class StateMetric(Metric):
     def _syncs(self) -> bool:
         """Whether a result that is asked for now covers all ranks."""
         return bool(self.dist_sync_on_step if self._is_in_forward else self.sync_on_compute)
+
+    @property
+    def _is_for_one_batch(self) -> bool:
+        """Whether it is `forward` that asks for a result now."""
+        return self._is_in_forward
+
+    @property
+    def _is_rank_zero(self) -> bool:
+        return not in_process_group() or dist.get_rank() == 0
 
     def _append(self, batch: Batch) -> None:
         self._state.append(batch.to(CPU) if self.compute_on_cpu else batch)
