@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from benchmarks import peers
-from benchmarks.counting import as_on_a_gpu
-from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary
+from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary, whole_batches
 from lightning_map import MeanAveragePrecision
 from lightning_map.functional import mean_average_precision
 from lightning_map.protocols import PROTOCOLS
+from tests.support.simulated_device import recording, simulated_device
 from tests.support.workloads import WORKLOADS, Images, generate, untrained_detr
 
 
@@ -24,15 +24,16 @@ def load(name: str, options: Options) -> tuple[Images, Images]:
 
 
 def boxes(options: Options) -> None:
-    header("Tensors in, twelve figures out (ms)", "Workload", "Ours", *peers.BOX_PEERS, "Speed-up", "`compute` alone")
+    columns = "Workload", "Layout", "Ours", *peers.BOX_PEERS, "Speed-up", "`compute` alone"
+    header("Tensors in, twelve values out (ms)", *columns)
     for name in options.workloads:
-        preds, target = load(name, options)
-        caps = WORKLOADS.get(name, WORKLOADS["coco"]).caps
-        contestants = {"ours": partial(summary, preds, target, max_detection_thresholds=caps)}
-        contestants |= {peer: partial(run, preds, target, caps) for peer, run in peers.BOX_PEERS.items()}
-        times = race(contestants, options.runs, agree=True)
-        alone = race({"compute": fed(preds, target, max_detection_thresholds=caps).compute}, options.runs)
-        row(name, *against(times, peers.BOX_PEERS), ms(alone["compute"]))
+        images, limits = load(name, options), WORKLOADS.get(name, WORKLOADS["coco"]).max_detections
+        for layout, (preds, target) in {"dicts": images, "batches": map(whole_batches, images)}.items():
+            contestants = {"ours": partial(summary, preds, target, max_detection_thresholds=limits)}
+            contestants |= {peer: partial(run, preds, target, limits) for peer, run in peers.BOX_PEERS.items()}
+            times = race(contestants, options.runs, agree=True)
+            alone = race({"compute": fed(preds, target, max_detection_thresholds=limits).compute}, options.runs)
+            row(name, layout, *against(times, peers.BOX_PEERS), ms(alone["compute"]))
 
 
 def interfaces(options: Options) -> None:
@@ -50,6 +51,7 @@ def interfaces(options: Options) -> None:
         "`str(report())`": lambda: str(metric.report()),
         "`diagnose()`": metric.diagnose,
         "every `update`, 16 images each": partial(fed, preds, target),
+        "every `update`, whole batches of 16": partial(fed, whole_batches(preds), whole_batches(target)),
         "every `update`, 1 image each": partial(fed, preds, target, 1),
         "`compute` after those": fed(preds, target, 1).compute,
         "one `forward` of 16 images": partial(MeanAveragePrecision().to(options.device), preds[:16], target[:16]),
@@ -85,7 +87,7 @@ def hard_cases(options: Options) -> None:
         "500 identical boxes on both sides": (50 * side.expand(500, 4),) * 2,
         "10,000 objects and a giant box": (with_giant + 1, with_giant),
     }
-    header("One hard image, with no detection cut by the cap", "Case", "ms")
+    header("One hard image, with no detection beyond the maximum number", "Case", "ms")
     for name, (found, true) in cases.items():
         preds = [{"boxes": found, "scores": torch.linspace(1, 0, len(found)), "labels": torch.zeros(len(found)).long()}]
         target = [{"boxes": true, "labels": torch.zeros(len(true)).long()}]
@@ -96,16 +98,19 @@ def hard_cases(options: Options) -> None:
 
 
 def launches(options: Options) -> None:
-    preds, target = generate(WORKLOADS["coco"], options.seed)
-    metric = fed(preds, target)
-    header("With a GPU's kernels and chunks, counted on the CPU", "Call on coco", "Tensor ops", "Waits for the device")
+    device = simulated_device()
+    preds, target = (moved(side, device) for side in generate(WORKLOADS["coco"], options.seed))
+    metric, batch = fed(preds, target), [whole_batches(side[:16])[0] for side in (preds, target)]
+    metric.compute()
+    header("On the simulated device", "Call on coco", "Launches", "Waits")
     for name, call in {
         "`compute`": metric.compute,
-        "one `update`": partial(metric.update, preds[:16], target[:16]),
+        "`update` of 16 mappings": partial(metric.update, preds[:16], target[:16]),
+        "`update` of a whole batch": partial(metric.update, *batch),
     }.items():
-        with as_on_a_gpu() as counts:
+        with recording() as record:
             call()
-        row(name, counts["ops"], counts["waits"])
+        row(name, len(record.launches), record.waits.total())
 
 
 def diagnosis(options: Options) -> None:

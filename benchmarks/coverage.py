@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Options, fed, header, moved, row
-from benchmarks.workloads import Images, Workload, generate
 from lightning_map.results.report import Report
 from lightning_map.results.uncertainty import Interval
 from tests.analysis.test_uncertainty import simulate
+from tests.support.workloads import Images, Workload, generate
 
 POOL_IMAGES = 20_000
 RESAMPLES = 50

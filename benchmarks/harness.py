@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from lightning_map import MeanAveragePrecision
 from tests.support.workloads import Images
@@ -51,10 +52,27 @@ def moved(images: Images, device: torch.device) -> Images:
     return [{key: value.to(device) for key, value in image.items()} for image in images]
 
 
+def whole_batches(images: Images, batch: int = 16) -> Images:
+    """One mapping for each `batch` images, padded to the longest of them, with `valid`."""
+    batches = []
+    for start in range(0, len(images), batch):
+        part = [
+            image | {"valid": torch.ones_like(image["labels"], dtype=torch.bool)}
+            for image in images[start : start + batch]
+        ]
+        batches.append({key: pad_sequence([image[key] for image in part], batch_first=True) for key in part[0]})
+    return batches
+
+
 def fed(preds: Images, target: Images, batch: int = 16, **arguments: Any) -> MeanAveragePrecision:
+    """After all updates, from per-image mappings or from `whole_batches`."""
     metric = MeanAveragePrecision(**arguments).to(preds[0]["labels"].device)
-    for start in range(0, len(preds), batch):
-        metric.update(preds[start : start + batch], target[start : start + batch])
+    if "valid" in preds[0]:
+        for sides in zip(preds, target, strict=True):
+            metric.update(*sides)
+    else:
+        for start in range(0, len(preds), batch):
+            metric.update(preds[start : start + batch], target[start : start + batch])
     return metric
 
 

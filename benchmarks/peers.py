@@ -16,11 +16,24 @@ STEPS = ("evaluate", "accumulate", "summarize")
 
 
 def column(images: Images, key: str) -> np.ndarray:
-    return torch.cat([image[key] for image in images]).cpu().numpy()
+    """One field of all objects, from per-image mappings or from whole batches."""
+    if "valid" not in images[0]:
+        return torch.cat([image[key] for image in images]).cpu().numpy()
+    values, valid = (
+        torch.cat([batch[name].flatten(0, 1) for batch in images]).cpu().numpy() for name in (key, "valid")
+    )
+    return values if valid.all() else values.compress(valid, 0)
+
+
+def counts(images: Images) -> Sequence[int]:
+    if "valid" not in images[0]:
+        return [image["labels"].shape[0] for image in images]
+    return torch.cat([batch["valid"].sum(1) for batch in images]).tolist()
 
 
 def image_ids(images: Images) -> np.ndarray:
-    return np.repeat(np.arange(len(images)), [image["labels"].shape[0] for image in images])
+    each = counts(images)
+    return np.repeat(np.arange(len(each)), each)
 
 
 def xywh(images: Images) -> np.ndarray:
@@ -47,7 +60,7 @@ def records(images: Images, **more: list[Any]) -> list[dict[str, Any]]:
 def dataset(target: Images, size: tuple[int, int] = (480, 640), **more: list[Any]) -> dict[str, Any]:
     labels = np.arange(column(target, "labels").max() + 1)
     return {
-        "images": [{"id": index, "height": size[0], "width": size[1]} for index in range(len(target))],
+        "images": [{"id": index, "height": size[0], "width": size[1]} for index in range(len(counts(target)))],
         "categories": [{"id": label, "name": str(label)} for label in labels.tolist()],
         "annotations": records(target, **more) if more else [],
     }
@@ -68,14 +81,14 @@ def evaluated(
     truth: Any,
     results: Any,
     iou_type: str = "bbox",
-    caps: list[int] | None = None,
+    limits: list[int] | None = None,
     steps: Sequence[str] = STEPS,
 ) -> Any:
     """Run a library that has pycocotools' interface."""
     evaluator = library.COCOeval(truth, silent(truth.loadRes, results), iou_type)
-    if caps:
+    if limits:
         params = evaluator.params
-        params.maxDets = caps
+        params.maxDets = limits
         evaluator.params = params
     for step in steps:
         silent(getattr(evaluator, step))
@@ -83,21 +96,21 @@ def evaluated(
 
 
 def hotcoco_evaluator(
-    preds: Images, target: Images, caps: list[int] | None = None, steps: Sequence[str] = STEPS
+    preds: Images, target: Images, limits: list[int] | None = None, steps: Sequence[str] = STEPS
 ) -> Any:
     index = dataset(target)
     columns = image_ids(target), column(target, "labels"), xywh(target)
     truth = hotcoco.COCO.from_arrays(index["images"], index["categories"], *columns, iscrowd=column(target, "iscrowd"))
-    return evaluated(hotcoco, truth, results_array(preds), caps=caps, steps=steps)
+    return evaluated(hotcoco, truth, results_array(preds), limits=limits, steps=steps)
 
 
-def hotcoco_boxes(preds: Images, target: Images, caps: list[int]) -> list[float]:
-    return list(hotcoco_evaluator(preds, target, caps).stats)
+def hotcoco_boxes(preds: Images, target: Images, limits: list[int]) -> list[float]:
+    return list(hotcoco_evaluator(preds, target, limits).stats)
 
 
-def ultrafast_boxes(preds: Images, target: Images, caps: list[int]) -> list[float]:
+def ultrafast_boxes(preds: Images, target: Images, limits: list[int]) -> list[float]:
     truth = silent(ultrafast.COCO, dataset(target, **box_fields(target)))
-    return list(evaluated(ultrafast, truth, results_array(preds), caps=caps).stats)
+    return list(evaluated(ultrafast, truth, results_array(preds), limits=limits).stats)
 
 
 LIBRARIES = {"hotcoco": hotcoco, "ultrafast": ultrafast}

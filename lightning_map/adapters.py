@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from lightning_map.inputs.columns import join
-from lightning_map.ops import constant, moved
+from lightning_map.ops import constant, moved, repeat_each
 
 __all__ = ["from_detr", "from_yolo"]
 
@@ -31,7 +31,7 @@ def from_detr(
     No score is too low to be kept, and boxes and areas are scaled back to the original image.
 
     The processor's `labels` are meant for training: they lack the crowd regions, and their boxes are clipped. For the
-    official figure, build the labels from the annotations, as `examples/validate_detr.py` does.
+    official value, build the labels from the annotations, as `examples/validate_detr.py` does.
 
     Args:
         outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
@@ -180,7 +180,7 @@ def _rows_with(values: Sequence[Any], of_image: Tensor, *shape: int) -> tuple[Te
     """All images' rows `[n, *shape]`, how many each image has, and for each row its image's one of `of_image`."""
     rows, counts = _joined(values, of_image.device, *shape), list(map(len, values))
     times = constant(counts, torch.int64, of_image.device)
-    return rows, counts, of_image.repeat_interleave(times, 0, output_size=sum(counts))
+    return rows, counts, repeat_each(of_image, times, sum(counts))
 
 
 def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:

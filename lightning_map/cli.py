@@ -73,9 +73,9 @@ def _run(options: dict[str, Any]) -> int:
         _show("\n\n".join([str(report), *sections]) + "\n")
 
     for part in report.parts():
-        figure = part.scalars()["map"]
-        if minimum is not None and not figure >= minimum:
-            print(f"lightning-map: {part.key_prefix}map is {figure:.6f}, under {minimum:g}", file=sys.stderr)
+        value = part.scalars()["map"]
+        if minimum is not None and not value >= minimum:
+            print(f"lightning-map: {part.key_prefix}map is {value:.6f}, under {minimum:g}", file=sys.stderr)
             return BELOW_MINIMUM
     return 0
 

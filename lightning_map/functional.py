@@ -19,7 +19,7 @@ from lightning_map.inputs.state import State
 from lightning_map.ops import CPU, working_device
 from lightning_map.protocols import Protocol
 from lightning_map.results.findings import describe
-from lightning_map.results.summary import summarise
+from lightning_map.results.summary import Summary
 from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings
 
 __all__ = ["draw_mistakes", "mean_average_precision"]
@@ -55,9 +55,10 @@ def mean_average_precision(
     evaluation = evaluate(Job(state, settings, working_device(device)), for_report=False)
     for message in describe(evaluation.findings, settings):
         warnings.warn(message, stacklevel=2)
-    result = summarise(evaluation, settings, device)
-    if hint := suggest_fix(state, settings, result, evaluation.findings):
+    summary = Summary(evaluation, settings)
+    if hint := suggest_fix(state, settings, summary, evaluation.findings):
         warnings.warn(hint, stacklevel=2)
+    result = summary.result(device)
     return result | {key: result[key][0] for key in result if key.endswith("per_class") and not class_metrics}
 
 

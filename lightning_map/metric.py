@@ -26,11 +26,11 @@ from lightning_map.protocols import Protocol
 from lightning_map.results.diagnosis import Diagnosis
 from lightning_map.results.findings import describe
 from lightning_map.results.report import Report
-from lightning_map.results.summary import summarise
+from lightning_map.results.summary import Summary
 from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings, as_tuple
 
 _Result = TypeVar("_Result", Evaluation, Examination)
-_Figures = TypeVar("_Figures", dict[str, Any], Report)
+_Values = TypeVar("_Values", Summary, Report)
 _ARGUMENTS = [field.name for field in fields(Settings) if field.init]
 
 
@@ -157,7 +157,7 @@ class MeanAveragePrecision(StateMetric):
     def compute(self) -> dict[str, Any]:
         """`map`, `map_50`, `mar_100` and the other values as tensors on the metric's device; -1 where undefined."""
         evaluation = self._evaluation(for_report=False)
-        return self._hinted(summarise(evaluation, self._settings, self.device), evaluation)
+        return self._hinted(Summary(evaluation, self._settings), evaluation).result(self.device)
 
     def report(self) -> Report:
         """The values for each class, with precision, recall, F1, curves and plots. Print it for a table."""
@@ -291,12 +291,12 @@ class MeanAveragePrecision(StateMetric):
             rank_zero_warn(message)
         return result
 
-    def _hinted(self, figures: _Figures, evaluation: Evaluation) -> _Figures:
+    def _hinted(self, values: _Values, evaluation: Evaluation) -> _Values:
         if not self._is_for_one_batch and self._is_rank_zero:
             memory = vars(self).setdefault("_wiring_memory", {})  # older pickles have none
-            if hint := suggest_fix(self._state, self._settings, figures, evaluation.findings, memory):
+            if hint := suggest_fix(self._state, self._settings, values, evaluation.findings, memory):
                 rank_zero_warn(hint)
-        return figures
+        return values
 
 
 def _scalars_of(result: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Evaluate saved truths and predictions. This imports neither torchmetrics nor Lightning."""
+"""Evaluate saved ground truth and predictions. This imports neither torchmetrics nor Lightning."""
 
 import math
 import warnings
@@ -57,7 +57,7 @@ def load_coco(truth: AnyPath, predictions: AnyPath, settings: Settings) -> Loade
 
 
 class SavedRun:
-    """Ground truth and one or more sets of predictions, read once and on one list of images."""
+    """Ground ground truth and one or more sets of predictions, read once and on one list of images."""
 
     def __init__(
         self,

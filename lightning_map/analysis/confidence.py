@@ -29,17 +29,17 @@ class Sweep:
     """The true and false positives of `K` classes, each class by descending score."""
 
     def __init__(self, ordering: Ordering, threshold: int) -> None:
-        hit, counted = ordering.records.outcomes(ordering.lanes, threshold)
+        is_tp, counted = ordering.records.outcomes(ordering.lanes, threshold)
         place = indices_of(rows_at(counted, ordering.order))
         detection = rows_at(ordering.order, place)
         self.ground_truth = ordering.gt_counts[0]
         self.starts = torch.searchsorted(place, ordering.class_starts)
-        #: `[n]` each: the score and class of a positive, and the positives and hits of its class up to it.
+        #: `[n]` each: the score and class of a positive, and the positives and true positives of its class up to it.
         self.score = shown_scores(rows_at(ordering.records.detections.score, detection))
         self.class_index = owners(self.starts.diff().int(), place.shape[0])
         self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
         self.kept -= self._spread(self.starts[:-1].int())
-        running = pad(rows_at(hit, detection), (1, 0)).cumsum(0, dtype=torch.int32)
+        running = pad(rows_at(is_tp, detection), (1, 0)).cumsum(0, dtype=torch.int32)
         self.tp = running[1:] - self._spread(rows_at(running, self.starts[:-1]))
 
     def grid(self) -> Tensor:
@@ -49,7 +49,7 @@ class Sweep:
         return steps * (high.clamp(min=1) - low) + low
 
     def counts(self, confidences: Tensor) -> tuple[Tensor, Tensor]:
-        """`[K, Q]` each: the positives and the hits that score at least each of the ascending `confidences` `[Q]`."""
+        """`[K, Q]` each: the positives and the true positives that score at least each of the ascending `confidences` `[Q]`."""
         width = confidences.shape[0] + 1
         passed = torch.bucketize(self.score.to(confidences.dtype), confidences, right=True)
         cells = passed.add_(self.class_index, alpha=width).bincount(minlength=self.ground_truth.shape[0] * width)
@@ -61,7 +61,7 @@ class Sweep:
         fixed = (self._f1 * _FIXED_POINT).long()
         gains = fixed.sub_(pad(fixed, (1, 0)).index_fill_(0, self.starts, 0)[:-1])
         order = _contenders(self.score, gains)
-        order = order_by_descending(rows_at(self.score, order), names=order)
+        order = rows_at(order, order_by_descending(rows_at(self.score, order)))
         score = rows_at(self.score, order)
         totals = offsets(rows_at(gains, order))
         totals[1:] *= run_starts(score).roll(-1)  # a threshold cannot part equal scores
@@ -103,7 +103,10 @@ class Sweep:
 
 
 def _contenders(score: Tensor, gains: Tensor) -> Tensor:
-    """The positions of the highest scores, down to where the running total of their `gains` can no longer peak."""
+    """The positions of the highest scores, down to where the running total of their `gains` can no longer peak.
+
+    Sorting only these saves a sixth of a report.
+    """
     band = ordered_bits(score.float()).bitwise_right_shift_(32 - _BAND_BITS).long().add_(1 << _BAND_BITS - 1)
     net, rise = (gains.new_zeros(1 << _BAND_BITS).scatter_add_(0, band, part) for part in (gains, gains.clamp(min=0)))
     after = net.sum() - offsets(net)

@@ -1,4 +1,4 @@
-"""Which class is taken for which: confident detections matched to truths without regard to class."""
+"""Which class is taken for which: confident detections matched to ground truth without regard to class."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from lightning_map.protocols import Protocol
 
 @dataclass(frozen=True)
 class Confusions(ImageRows):
-    """One row for each confident detection, and for each truth that none of them took."""
+    """One row for each confident detection, and for each ground truth that none of them took."""
 
     #: `[n, 2]`: the predicted and the true label, and whether each is there; a side that is not is the background.
     labels: Tensor
@@ -34,7 +34,7 @@ def confusion_rules(protocol: Protocol, iou: float) -> Protocol:
 
 
 def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float) -> Confusions:
-    """`pooled` follows `confusion_rules`, and `pairs` include its edges. `ignored` `[N]` are never false alarms."""
+    """`pooled` follows `confusion_rules`, and `pairs` include its edges. `ignored` `[N]` are never false positives."""
     detections, ground_truth, of_row = (
         pooled.instances.detections,
         pooled.instances.ground_truth,
@@ -43,8 +43,8 @@ def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float
     confident, is_counted = detections.score > confidence, pooled.gt_ignored == 0
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
     matches = pooled.match(pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close))
-    alarms = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~ignored)
-    misses = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
+    unmatched = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~ignored)
+    missed = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
     matches = matches.filter(rows_at(is_counted, matches.gt))
     found = detections.at(matches.detection)
 
@@ -55,8 +55,8 @@ def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float
     confusions = Confusions.cat(
         [
             rows(found.image, found.label, rows_at(ground_truth.label, matches.gt), [True, True]),
-            rows(alarms.image, alarms.label, alarms.label, [True, False]),
-            rows(misses.image, misses.label, misses.label, [False, True]),
+            rows(unmatched.image, unmatched.label, unmatched.label, [True, False]),
+            rows(missed.image, missed.label, missed.label, [False, True]),
         ]
     )
     return confusions.at(order_by(confusions.image, pooled.instances.image_count))

@@ -16,7 +16,7 @@ from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at,
 from lightning_map.protocols import Protocol
 
 ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
-_CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _HIT, _LEFT_OUT = range(8)
+_CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _TRUE_POSITIVE, _LEFT_OUT = range(8)
 # A detection is on the background if no IoU is above the first, or no distance within the second times the threshold.
 _BACKGROUND_IOU, _BACKGROUND_DISTANCES = 0.1, 3
 
@@ -31,17 +31,17 @@ class Verdicts(ImageRows):
 
     label: Tensor
     score: Tensor
-    #: An index into `ERROR_TYPES`, or a hit, or left out by the cap.
+    #: An index into `ERROR_TYPES`, or a true positive, or left out beyond the maximum number.
     kind: Tensor
     #: Whether it is a true or a false positive, not ignored.
     counted: Tensor
-    #: Whether fixing its type of error makes it a hit, and the label that it then has.
+    #: Whether fixing its type of error makes it a true positive, and the label that it then has.
     repairable: Tensor
     repaired_label: Tensor
 
     @property
     def is_tp(self) -> Tensor:
-        return self.kind == _HIT
+        return self.kind == _TRUE_POSITIVE
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class GroundTruthVerdicts(ImageRows):
 
 
 def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, GroundTruthVerdicts]:
-    """Give every detection that is no hit the first error type that applies.
+    """Give every detection that is no true positive the first error type that applies.
 
     `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `background_overlap` up.
     """
@@ -64,7 +64,7 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.gt_ignored == 0
     background = background_overlap(assignment.protocol)
     matches = assignment.match()
-    hit, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
+    is_tp, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     taken = mask_of(matches.gt, len(ground_truth))
 
     pairs = pairs.filter(rows_at(is_counted, pairs.gt))
@@ -79,11 +79,13 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     kind = torch.full_like(detections.image, _BACKGROUND, dtype=torch.uint8)
     kind.index_fill_(0, rows_at(detection, indices_of(pairs.overlap > background)), _BOTH)
     kind.index_fill_(0, rows_at(detection, indices_of(same & close & rows_at(taken, pairs.gt))), _DUPLICATE)
-    kind.masked_fill_(other_overlap > -math.inf, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(hit, _HIT)
+    kind.masked_fill_(other_overlap > -math.inf, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(
+        is_tp, _TRUE_POSITIVE
+    )
     if assignment.groups.beyond_limit is not None:
         kind.masked_fill_(assignment.groups.beyond_limit, _LEFT_OUT)
 
-    # Of the errors that aim at one free truth, only the most confident can be repaired.
+    # Of the errors that aim at one free ground truth, only the most confident can be repaired.
     aiming = indices_of(kind <= _LOCALIZATION)
     aim = torch.where(rows_at(loose, aiming), rows_at(own_gt, aiming), rows_at(other_gt, aiming))
     queue = order_by_descending(rows_at(detections.score, aiming), aim, len(ground_truth))
@@ -102,7 +104,7 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
 
 
 def _best(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
-    """Among the given rows, each detection's highest overlap (-inf if it has none) and the first truth that has it."""
+    """Among the given rows, each detection's highest overlap (-inf if it has none) and the first ground truth that has it."""
     pairs, detection = pairs.at(rows), rows_at(detection, rows)
     overlap = pairs.overlap.new_full((detections,), -math.inf).scatter_reduce_(0, detection, pairs.overlap, "amax")
     best = indices_of(pairs.overlap == rows_at(overlap, detection))
@@ -120,7 +122,7 @@ def error_costs(
 ) -> tuple[float, dict[str, float]]:
     """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
 
-    A fix only changes which objects count and which are hits, just as an area range does. So each fix is scored as
+    A fix only changes which objects count and which are true positives, just as an area range does. So each fix is scored as
     one, with the unfixed baseline after them.
     """
     fixes = len(ERROR_TYPES) + 1
@@ -129,7 +131,7 @@ def error_costs(
     tp = (own_fix * verdicts.repairable).masked_fill_(verdicts.is_tp, every_fix)
     ignored = own_fix.masked_fill(~verdicts.counted, every_fix)
 
-    # A detection that is repaired into another class needs a second row, ranked in that class.
+    # A detection that is repaired into another class needs a second row, sorted into that class.
     moves = verdicts.repairable & (verdicts.kind == _CLASS)
     moved = verdicts.filter(moves)
     image, scores = torch.cat([verdicts.image, moved.image]), torch.cat([verdicts.score, moved.score])
@@ -149,7 +151,7 @@ def error_costs(
     ordering = Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
     scored = score(ordering)
     per_class = scored.average_precision[0]
-    # A class that loses all its truths to a fix still scores 0 for its false positives.
+    # A class that loses all its ground truth to a fix still scores 0 for its false positives.
     emptied = (scored.ground_truth[_MISSED] == 0) & (scored.ground_truth[-1] > 0) & (ordering.class_starts.diff() > 0)
     per_class[_MISSED].masked_fill_(emptied, 0)
     means = per_class.nanmean(1)

@@ -28,7 +28,7 @@ from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.state import State
 from lightning_map.ops import CPU
 from lightning_map.results.report import Report
-from lightning_map.results.summary import summarise
+from lightning_map.results.summary import Summary
 from lightning_map.settings import Settings
 
 # Below the first, an mAP is always looked into. From the second on, only a wrong box format is still likely.
@@ -38,7 +38,7 @@ _LOW_MAP, _HIGH_MAP = 0.15, 0.5
 def suggest_fix(
     state: State,
     settings: Settings,
-    results: Mapping[str, Any] | Report,
+    results: Summary | Report,
     findings: Mapping[str, int],
     memory: dict[str, Any] | None = None,
 ) -> str | None:
@@ -47,7 +47,7 @@ def suggest_fix(
     Args:
         state: The images.
         settings: How they were read.
-        results: What that gave: the result of `compute`, or a report.
+        results: What that gave: a summary or a report.
         findings: Of that evaluation, so that nothing is said twice.
         memory: A dict that the caller keeps between calls, for one hint at most and for no second look at sound data.
     """
@@ -73,12 +73,12 @@ def suggest_fix(
     return hint
 
 
-def _mean_ap_in(results: Mapping[str, Any] | Report, settings: Settings, iou_type: str) -> float:
-    if isinstance(results, Report):
-        if settings.average == "macro":  # `scalars` would also sweep the confidences
-            return float(results[iou_type].average_precision.nanmean())
-        results = results.scalars()
-    return float(results[settings.scoring.key_prefix(iou_type) + "map"])
+def _mean_ap_in(results: Summary | Report, settings: Settings, iou_type: str) -> float:
+    if isinstance(results, Summary):
+        return float(results.scalars[iou_type]["map"])
+    if settings.average == "macro":  # `scalars` would also sweep the confidences
+        return float(results[iou_type].average_precision.nanmean())
+    return results[iou_type].scalars()["map"]
 
 
 def _is_as_before(memory: dict[str, Any], mean_ap: float, state: State, settings: Settings) -> bool:
@@ -198,4 +198,4 @@ def _mean_ap_with(
     counts, gt_counts = sample.detection_starts.diff().tolist(), sample.gt_starts.diff().tolist()
     batch = Batch(Rows(counts, preds), Rows(gt_counts, target), sample.image_fields, [])
     evaluation = evaluate(Job(State(settings.layout, [batch]), settings, CPU), for_report=False)
-    return float(summarise(evaluation, settings, CPU)["map"])
+    return float(Summary(evaluation, settings).scalars[iou_type]["map"])

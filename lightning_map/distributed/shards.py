@@ -77,7 +77,12 @@ class _Shard(Generic[_Tables]):
         self._may_repeat = job.exchange is not None or len(set(self.ids.tolist())) < len(self.ids)
         results = in_threads(self._evaluate_block, blocks_of(job.state, job.device), job.device)
         tables, self._fingerprints, findings = zip(*results, strict=True)
-        joined = (type(parts[0]).cat(list(parts)) for parts in zip(*map(_tables_in, tables), strict=True))
+        by_kind = [list(parts) for parts in zip(*map(_tables_in, tables), strict=True)]
+        joined = iter(
+            in_threads(lambda parts: type(parts[0]).cat(parts), by_kind, job.device)
+            if len(tables) > 1
+            else _tables_in(tables[0])
+        )
         self.tables: _Tables = _rebuilt(tables[0], lambda _: next(joined))
         self.findings = sum(findings, Counter[str]())
         return {

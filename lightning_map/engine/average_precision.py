@@ -1,7 +1,7 @@
 """Average precision and recall from curves.
 
 Under every interpolation, AP is a weighted sum of one height for each true positive. The weight depends only on the
-recall before and after it, so it is worked out once for each truth, not for each lane.
+recall before and after it, so it is worked out once for each ground truth, not for each lane.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.engine.curves import Curves, trace
+from lightning_map.engine.curves import Curves, read_curves
 from lightning_map.engine.lanes import spread_bits
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.records import Records
@@ -24,24 +24,22 @@ from lightning_map.ops import (
     in_threads,
     offsets,
     rows_at,
-    thread_count,
+    useful_threads,
 )
 from lightning_map.protocols import Interpolation, Protocol
 
-# With fewer detections than this, a core spends more on dispatching ops than it saves.
-SMALLEST_SHARE = 50_000
 _LABELS_SAMPLED = 997
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Float64 figures for `T` thresholds, `A` area ranges and `K` classes; NaN for a class without truths."""
+    """Float64 values for `T` thresholds, `A` area ranges and `K` classes; NaN for a class without ground truth."""
 
     #: `[T, A, K]`
     average_precision: Tensor
     #: `[T, A, K]`
     recall: Tensor
-    #: `[caps - 1, T, K]`: recall over all sizes, under each cap but the last.
+    #: `[limits - 1, T, K]`: recall over all sizes, under each of `max_detections` but the last.
     limited_recall: Tensor
     #: `[A, K]` int64
     ground_truth: Tensor
@@ -55,16 +53,14 @@ def score(ordering: Ordering) -> Scores:
     weights = _weight_up_to(tp.double().div_(rows_at(ground_truth.view(-1), owner)), interpolation)
     first_weight = offsets(sizes)[:-1].view_as(ground_truth).int()
 
-    areas, found = [], []
-    for curves in trace(ordering, range(ordering.lanes.thresholds), peaks_only=interpolation.kind != "trapezoid"):
+    def integrate(curves: Curves) -> tuple[Tensor, Tensor]:
         reached = rows_at(weights, curves.spread(first_weight).add_(curves.tp))
         before = pad(reached, (1, 0)).index_fill_(0, curves.starts, 0)[:-1]
         area = curves.total(reached.sub_(before).mul_(_heights(curves, interpolation)))
-        if interpolation.triangle:
-            area += _triangle(curves, ground_truth, interpolation)
-        areas.append(area)
-        found.append(curves.found)
+        return area + _triangle(curves, ground_truth, interpolation) if interpolation.triangle else area, curves.found
 
+    parts = read_curves(ordering, range(ordering.lanes.thresholds), integrate, interpolation.kind != "trapezoid")
+    areas, found = zip(*parts, strict=True)
     undefined = ground_truth == 0
     known = ground_truth.double().masked_fill_(undefined, torch.nan)
     average_precision = torch.cat(areas).div_(_full_weight(interpolation)).masked_fill_(undefined, torch.nan)
@@ -74,7 +70,7 @@ def score(ordering: Ordering) -> Scores:
 def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]:
     """The labels `[K]` seen on either side, and their scores. Classes are independent, so each core takes some."""
     labels = records.detections.label
-    shares = min(thread_count(records.device), labels.shape[0] // SMALLEST_SHARE)
+    shares = useful_threads(labels.shape[0], records.device)
     cuts: list[int] = []
     if shares > 1:
         sampled = sorted(labels[:: labels.shape[0] // _LABELS_SAMPLED + 1].tolist())
@@ -95,11 +91,11 @@ def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]
 def sample(ordering: Ordering, thresholds: range) -> tuple[Tensor, Tensor]:
     """The envelope, and the score that reaches it, at each recall point and the given thresholds: `[T, A, K, R]` each.
 
-    Both are 0 at a recall that is never reached, and NaN for a class without truths.
+    Both are 0 at a recall that is never reached, and NaN for a class without ground truth.
     """
     ground_truth = ordering.gt_counts.double()[..., None]
     points = ground_truth.new_tensor(ordering.lanes.protocol.interpolation.points)
-    # The fewest hits whose recall, as float64 rounds it, reaches the point.
+    # The fewest true positives whose recall, as float64 rounds it, reaches the point.
     needed = (points * ground_truth).ceil()
     needed -= ((needed - 1) / ground_truth >= points).double()
     needed += (needed / ground_truth < points).double()
@@ -108,13 +104,14 @@ def sample(ordering: Ordering, thresholds: range) -> tuple[Tensor, Tensor]:
     scores = pad(shown_scores(rows_at(ordering.records.detections.score, ordering.order)).double(), (0, 1))
     # Recall 0 is reached at a class's first detection, whatever became of it.
     top_scores = rows_at(scores, ordering.class_starts[:-1]).masked_fill_(ordering.class_starts.diff() == 0, 0)
-    precisions, confidences = [], []
-    for curves in trace(ordering, thresholds):
+
+    def at_points(curves: Curves) -> tuple[Tensor, Tensor]:
         point = needed + curves.starts[:-1].view(*curves.found.shape, 1)
         point.masked_fill_(needed > curves.found[..., None], 0)
-        precisions.append(pad(curves.envelope(), (1, 0))[point])
         confidence = pad(rows_at(scores, curves.places()), (1, 0))[point]
-        confidences.append(torch.where(points == 0, top_scores[:, None], confidence))
+        return pad(curves.envelope(), (1, 0))[point], torch.where(points == 0, top_scores[:, None], confidence)
+
+    precisions, confidences = zip(*read_curves(ordering, thresholds, at_points), strict=True)
     undefined = ground_truth == 0
     precision, confidence = (torch.cat(part).masked_fill_(undefined, torch.nan) for part in (precisions, confidences))
     return precision, confidence
@@ -150,15 +147,14 @@ def _triangle(curves: Curves, ground_truth: Tensor, interpolation: Interpolation
 
 
 def _found_under_limits(ordering: Ordering) -> Tensor:
-    """`[caps - 1, T, K]`: true positives over all sizes, under each cap but the last."""
+    """`[limits - 1, T, K]`: true positives over all sizes, under each of `max_detections` but the last."""
     lanes, max_detections = ordering.lanes, ordering.lanes.protocol.max_detections[:-1]
     if not max_detections:
         return ordering.classes.new_empty(0, lanes.thresholds, ordering.classes.shape[0])
     position = rows_at(ordering.records.detections.position, rows_at(ordering.order, ordering.place))
     words = lanes.words_of(range(lanes.thresholds))
     tp = torch.cat([spread_bits(ordering.matches.tp[:, word].int(), bits) for word, bits in words])
-    bounds = in_each_row(torch.searchsorted(ordering.place, ordering.class_starts), *tp.shape)
-    found = [
-        count_before((tp & (position < limit)).view(-1), bounds.view(-1)).view_as(bounds) for limit in max_detections
-    ]
-    return torch.stack(found).diff()
+    class_starts = torch.searchsorted(ordering.place, ordering.class_starts)
+    counted = tp & (position < constant(max_detections, position.dtype, lanes.device)[:, None, None])
+    bounds = in_each_row(class_starts, len(max_detections) * lanes.thresholds, position.shape[0])
+    return count_before(counted.view(-1), bounds.view(-1)).view(*counted.shape[:2], -1).diff()

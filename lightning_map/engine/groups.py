@@ -6,6 +6,7 @@ in this order is a *row*.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import (
@@ -42,13 +43,12 @@ class Groups:
         #: `[R]` each: the detection in each row, and the number of its group.
         self.detection = _sorted(instances, group, count, chosen)
         self.group = rows_at(group, self.detection)
+        in_group = run_positions(self.group)
 
         #: `[N]`: how many detections come before each in the count towards the maximum, up to the maximum.
         self.position = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
         if most and not protocol.limit_per_image:
-            self.position.scatter_(
-                0, self.detection, run_positions(self.group).clamp_(max=most).to(self.position.dtype)
-            )
+            self.position.scatter_(0, self.detection, in_group.clamp(max=most).to(self.position.dtype))
         elif limit or len(protocol.max_detections) > 1:
             image = instances.detections.image
             positions = run_positions(image).clamp_(max=most).to(self.position.dtype)
@@ -59,10 +59,13 @@ class Groups:
         if self.beyond_limit is not None:
             kept = indices_of(~rows_at(self.beyond_limit, self.detection))
             self.detection, self.group = rows_at(self.detection, kept), rows_at(self.group, kept)
+            in_group = run_positions(self.group)
 
         #: `[G]` each: the first row and the number of rows in the group of each ground truth.
-        self.gt_start = torch.searchsorted(self.group, gt_group, out_int32=True)
-        self.gt_count = torch.searchsorted(self.group, gt_group, right=True, out_int32=True).sub_(self.gt_start)
+        end = torch.searchsorted(self.group, gt_group, right=True, out_int32=True)
+        is_there = rows_at(pad(self.group, (1, 0), value=-1), end) == gt_group
+        self.gt_count = rows_at(pad(in_group + 1, (1, 0)), end).mul_(is_there)
+        self.gt_start = end.sub_(self.gt_count)
 
 
 def _that_matter(group: Tensor, gt_group: Tensor, count: int, limit: int) -> Tensor:
@@ -79,7 +82,9 @@ def _that_matter(group: Tensor, gt_group: Tensor, count: int, limit: int) -> Ten
 
 def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
     """The `chosen` detections, or all, by `keys` `[N]` that ascend with the image and then by descending score."""
-    score = instances.detections.score
+    score, image = instances.detections.score, instances.detections.image
     if chosen is None:
         return order_by_descending(score, keys, bound)
-    return rows_at(chosen, order_by_descending(rows_at(score, chosen), rows_at(keys, chosen), bound))
+    # No detection leaves its image, so its position there is name enough.
+    first = rows_at(instances.detection_starts, rows_at(image, chosen))
+    return order_by_descending(rows_at(score, chosen), rows_at(keys, chosen), bound, chosen - first).add_(first)

@@ -28,6 +28,7 @@ from lightning_map.ops import (
     order_by,
     order_by_descending,
     rows_at,
+    run_ends,
     run_starts,
     running_max,
     unpermute,
@@ -74,7 +75,7 @@ def match(edges: Edges, lanes: Lanes, claimed: Claimed, rows: int) -> tuple[Edge
         has_choice = torch.zeros_like(edges.row, dtype=torch.bool)
 
     # Step 1. An edge's `floor` is the most thresholds that an earlier detection without a choice passes for its ground
-    # truth. Each ground truth's levels are lifted above the last one's, so one running maximum serves them all.
+    # ground truth. Each ground truth's levels are lifted above the last one's, so one running maximum serves them all.
     level, is_exclusive = lanes.level(edges.overlap), rows_at(~claimed.reusable, edges.gt)
     lift = edges.gt.long() * (lanes.thresholds + 1)
     reached, _ = running_max(torch.addcmul(lift, level, is_exclusive & ~has_choice))
@@ -126,7 +127,7 @@ def _propose(offers: _Offers, most_choices: int) -> tuple[Tensor, Tensor]:
     """The lanes in which each offer is its detection's first choice, and those in which it may have a second."""
     counted = offers.open & offers.counts
     earlier_counted, earlier_open = earlier_bits(torch.stack([counted, offers.open]), offers.row, most_choices)
-    last = torch.searchsorted(offers.row, offers.row, right=True).sub_(1)
+    last = run_ends(offers.row)
     any_counted = rows_at(earlier_counted | counted, last)
     proposed = (counted & ~earlier_counted) | (offers.open & ~(earlier_open | any_counted))
     return proposed, rows_at(earlier_open, last)

@@ -1,16 +1,18 @@
-"""Rank the records of all processes: by class, then by descending score, then by image and input order.
+"""Order the records of all processes: by class, then by descending score, then by image and input order.
 
 A position in this order is a detection's *place*.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import eq
 
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.records import MATCHED, MatchRecords, Records
 from lightning_map.ops import (
+    compare,
     count_before,
     count_each,
     expand_ranges,
@@ -37,7 +39,7 @@ class Ordering:
     #: `[M]` each: the ascending places of the detections that match, and their records.
     place: Tensor
     matches: MatchRecords
-    #: `[G]`: each truth's index into `classes`.
+    #: `[G]`: each ground truth's index into `classes`.
     gt_class: Tensor
 
     @classmethod
@@ -50,7 +52,7 @@ class Ordering:
 
         order = order_by_descending(detections.score, found, labels.shape[0])
         ignored = rows_at(detections.ignored, order)
-        place = indices_of(ignored == MATCHED, len(records.matches))
+        place = indices_of(compare(eq, ignored, MATCHED), len(records.matches))
         return cls(
             records,
             Lanes(protocol, records.device),
@@ -65,13 +67,13 @@ class Ordering:
 
     @cached_property
     def gt_counts(self) -> Tensor:
-        """`[A, K]`: the truths that count."""
+        """`[A, K]`: the ground truth objects that count."""
         counts = self.lanes.inside(self.records.ground_truth.ignored).long()
         totals = counts.new_zeros(self.lanes.areas, self.classes.shape[0])
         return totals.scatter_add_(1, self.gt_class.expand_as(counts), counts)
 
     def headline(self) -> "Ordering":
-        """With only what the figures over all sizes need."""
+        """With only what the values over all sizes need."""
         protocol = replace(self.lanes.protocol, area_ranges=self.lanes.protocol.area_ranges[:1], max_detections=())
         return replace(self, lanes=Lanes(protocol, self.lanes.device, self.lanes.per_word))
 

@@ -17,7 +17,7 @@ _Key = tuple[int, int]
 
 @dataclass(frozen=True)
 class Overlaps(ImageRows):
-    """One row for each pair. A group's rows are its `[detections, truths]` matrix, which has `width` columns."""
+    """One row for each pair. A group's rows are its `[detections, ground truths]` matrix, which has `width` columns."""
 
     label: Tensor
     width: Tensor

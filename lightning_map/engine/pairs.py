@@ -1,13 +1,14 @@
 """Find the *edges*: the pairs of a detection and a ground truth, in one group, that overlap enough to match."""
 
 from dataclasses import dataclass
+from operator import ge
 
 from torch import Tensor
 
 from lightning_map.engine.candidates import Candidates
 from lightning_map.engine.groups import Groups
 from lightning_map.geometry import Geometry, Pairs
-from lightning_map.ops import Table, order_by, rows_at
+from lightning_map.ops import Table, compare, order_by, rows_at
 
 MAX_PAIRS = 10**10
 MAX_EDGES = 2 * 10**8
@@ -33,7 +34,7 @@ def find_edges(groups: Groups, geometry: Geometry, dropped: Tensor | None, is_re
     for row, gt in candidates:
         overlap = geometry.overlap(Pairs(rows_at(groups.detection, row), gt, rows_at(is_region, gt), least)).double()
         overlap = -overlap if geometry.is_distance else overlap
-        parts.append(Edges(row, gt, overlap).filter(overlap >= least))
+        parts.append(Edges(row, gt, overlap).filter(compare(ge, overlap, least)))
         _check_size(sum(map(len, parts)), MAX_EDGES, "that overlap")
     edges, rows = Edges.cat(parts), groups.detection.shape[0]
     if candidates.by_x is not None:

@@ -4,13 +4,14 @@ Every table is in the order of the images, and then of the input.
 """
 
 from dataclasses import dataclass, replace
+from operator import eq, ge, le
 
 import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.inputs.instances import ImageRows
-from lightning_map.ops import constant, indices_of, rows_at
+from lightning_map.ops import compare, constant, indices_of, rows_at
 
 #: What a detection that matches in some lane has for `ignored`: every bit, as its match record speaks for it.
 MATCHED = -1
@@ -20,14 +21,14 @@ MATCHED = -1
 class DetectionRecords(ImageRows):
     label: Tensor
     score: Tensor
-    #: How many detections come before it in the count towards the cap, up to the cap.
+    #: How many detections come before it in the count towards the maximum number, up to that number.
     position: Tensor
     #: Bit `a` is set where the detection is no false positive in area range `a`; or else `MATCHED`.
     ignored: Tensor
 
     @property
     def matched(self) -> Tensor:
-        return self.ignored == MATCHED
+        return compare(eq, self.ignored, MATCHED)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class MatchRecords(ImageRows):
 @dataclass(frozen=True)
 class GroundTruthRecords(ImageRows):
     label: Tensor
-    #: Bit `a` is set where the truth does not count in area range `a`.
+    #: Bit `a` is set where the ground truth does not count in area range `a`.
     ignored: Tensor
 
 
@@ -74,12 +75,15 @@ class Records:
 
     def of_labels(self, low: int, high: int) -> "Records":
         """Those with labels from `low` to `high`, both included."""
-        found, true = ((table.label >= low) & (table.label <= high) for table in (self.detections, self.ground_truth))
+        found, true = (
+            compare(ge, table.label, low) & compare(le, table.label, high)
+            for table in (self.detections, self.ground_truth)
+        )
         matches = self.matches.filter(rows_at(found, indices_of(self.detections.matched)))
         return Records(self.detections.filter(found), matches, self.ground_truth.filter(true))
 
     def limited(self, limit: int, lanes: Lanes) -> "Records":
-        """As if matched under a lower cap, which changes nothing for the detections within it."""
+        """As if matched under a lower maximum number of detections, which changes nothing for the detections within it."""
         beyond = self.detections.position >= limit
         detections = replace(self.detections, ignored=self.detections.ignored.masked_fill(beyond, lanes.all_areas))
         matches = self.matches.filter(~rows_at(beyond, indices_of(self.detections.matched)))

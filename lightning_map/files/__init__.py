@@ -1,1 +1,1 @@
-"""Saved truths and predictions: one reader for each format, and the steps that join two sides into one state."""
+"""Saved ground truth and predictions: one reader for each format, and the steps that join two sides into one state."""

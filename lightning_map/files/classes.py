@@ -1,7 +1,7 @@
-"""Give the predictions the truths' class numbers.
+"""Give the predictions the ground truth's class numbers.
 
 Tools number classes in several ways, and a wrong guess gives a plausible but wrong mAP. So numbers are checked against
-the evidence: where a confident prediction sits on a truth, their classes should mostly agree.
+the evidence: where a confident prediction sits on a ground truth, their classes should mostly agree.
 """
 
 import re
@@ -22,7 +22,7 @@ _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30,
 
 
 def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidence, is_stated: bool) -> None:
-    """Renumber `side.label`, and add the names of new classes to the truths'. `is_stated` trusts the side's names."""
+    """Renumber `side.label`, and add the names of new classes to the ground truth's. `is_stated` trusts the side's names."""
     if not len(side.label):
         return
     used = np.unique(side.label).tolist()
@@ -42,7 +42,7 @@ def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidenc
 
 
 def _by_name(ground_truth: Annotations, side: Annotations) -> _Mapping:
-    """The truths' label for each entry of the side's class list, or a new label where they have none."""
+    """The ground truth's label for each entry of the side's class list, or a new label where they have none."""
     if side.names == ground_truth.names:
         return {number: number for number in side.names}
     exact = {name: label for label, name in ground_truth.names.items()}
@@ -67,7 +67,7 @@ def _readings(
         fits = all(position in table for position in positions)
         return {number: table[position] for number, position in zip(used, positions, strict=True)} if fits else {}
 
-    same = {} if listed else {"the truths' own numbers": dict(zip(used, used, strict=True))}
+    same = {} if listed else {"the ground truth's own numbers": dict(zip(used, used, strict=True))}
     from_zero = {"positions from 0 in the class list": at(used)}
     if side.is_results_list:
         readings = same | from_zero
@@ -103,7 +103,9 @@ def _choose(
     # Results for a COCO file should use its ids, so a few wrong labels must not be explained away.
     is_standard = side.is_results_list and ground_truth.has_category_ids and not side.names
     if (is_whole[best] and not is_whole[first]) or (is_clear and (support[best] >= _ENOUGH or not is_standard)):
-        warnings.warn(f"The class numbers of {side.path} are read as {best}, which fits the truths.", stacklevel=2)
+        warnings.warn(
+            f"The class numbers of {side.path} are read as {best}, which fits the ground truth.", stacklevel=2
+        )
         return readings[best]
     if is_clear:
         warnings.warn(f"The class numbers of {side.path} are read as {first}, but would fit as {best}.", stacklevel=2)
@@ -120,7 +122,8 @@ def _name_new_classes(ground_truth: Annotations, side: Annotations, listed: _Map
     if new and (unpredicted or not listed):  # perhaps one class under two names, such as "sofa" and "couch"
         extra = list(new.values())[:5]
         warnings.warn(
-            f"Only the predictions have classes such as {extra}, and only the truths {unpredicted[:5]}.", stacklevel=2
+            f"Only the predictions have classes such as {extra}, and only the ground truth {unpredicted[:5]}.",
+            stacklevel=2,
         )
     ground_truth.names = ground_truth.names | new
 

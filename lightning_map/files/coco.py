@@ -54,7 +54,7 @@ def read_coco(path: Path, is_truth: bool, layout: Layout) -> Annotations:
     )
     is_list = re.match(rb"\s*\[", data) is not None
     if is_list and is_truth:
-        refuse(path, "is a list, as results are, but the truths need 'images' and 'annotations'. Truths come first")
+        refuse(path, "is a list, as results are, but the ground truth needs 'images' and 'annotations'. It comes first")
     content = _decode(path, data, list[record] if is_list else whole)  # type: ignore[valid-type]
     records = content if is_list else content.annotations
 
@@ -74,7 +74,7 @@ def read_coco(path: Path, is_truth: bool, layout: Layout) -> Annotations:
     image = np.fromiter(map(position.__getitem__, map(attrgetter("image_id"), records)), np.int64, len(records))
     if is_list:
         images = list(map(ImageInfo, position))
-        if records and records[0].file_name:  # Ultralytics adds it, and its ids need not be the truths'
+        if records and records[0].file_name:  # Ultralytics adds it, and its ids need not be the ground truth's
             for info, first in zip(images, np.unique(image, return_index=True)[1].tolist(), strict=True):
                 info.stem = _stem(records[first].file_name)
     elif len(position) > len(images):

@@ -1,4 +1,4 @@
-"""Line the predictions' images up with the truths'."""
+"""Line the predictions' images up with the ground truth's."""
 
 import unicodedata
 import warnings
@@ -43,8 +43,10 @@ def join_images(ground_truth: Annotations, sides: list[Annotations], options: Fi
     for side in sides:
         bare = int((~np.isin(labelled, side.image)).sum())
         if len(side.image) and bare > len(labelled) / 2:
-            message = f"{bare:,} of the {len(labelled):,} images with truths have no predictions in {side.path}"
-            warnings.warn(f"{message}, and count as misses. To evaluate a subset, give an image list.", stacklevel=2)
+            message = f"{bare:,} of the {len(labelled):,} images with ground truth have no predictions in {side.path}"
+            warnings.warn(
+                f"{message}, and count as false negatives. To evaluate a subset, give an image list.", stacklevel=2
+            )
     return [images[index] for index in kept]
 
 
@@ -136,7 +138,9 @@ def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
         refuse(path, "names none of the images")
     unknown = [image.name for image, position in zip(wanted, found, strict=True) if position < 0]
     if unknown:
-        message = f"{len(unknown):,} image(s) of {path}, such as {unknown[0]!r}, have neither truths nor predictions."
+        message = (
+            f"{len(unknown):,} image(s) of {path}, such as {unknown[0]!r}, have neither ground truth nor predictions."
+        )
         warnings.warn(message, stacklevel=2)
     return sorted(set(found[found >= 0].tolist()))
 

@@ -1,4 +1,4 @@
-"""From a path of truths and paths of predictions to the state that `update` would have built."""
+"""From a path of ground truth and paths of predictions to the state that `update` would have built."""
 
 import math
 from collections.abc import Callable

@@ -48,6 +48,7 @@ class CheckedBoxes(NamedTuple):
     ground_truth: Tensor
     #: `[N]`, if there are any: the detections that are not finite.
     broken: Tensor | None
+    gt_sides: tuple[Tensor, ...]
     #: How far from the origin a typical ground truth reaches.
     gt_reach: float
 
@@ -57,7 +58,8 @@ def load_boxes(instances: Instances, box_format: str, sides_of: Callable[[Tensor
     given = instances.detection_fields["boxes"], instances.gt_fields["boxes"]
     instances.findings["bfloat16"] += any(boxes.dtype is torch.bfloat16 and boxes.numel() > 0 for boxes in given)
     found, true = map(widen, given)
-    bad = bad_ground_truth(true, sides_of(true))
+    gt_sides = sides_of(true)
+    bad = bad_ground_truth(true, gt_sides)
     found_sample, true_sample = (boxes[:: boxes.shape[0] // 128 + 1, :4].abs().amax(1) for boxes in (found, true))
     is_bad, total, *samples = torch.cat([bad.any()[None], found.sum()[None], found_sample, true_sample]).tolist()
     if is_bad:
@@ -65,7 +67,7 @@ def load_boxes(instances: Instances, box_format: str, sides_of: Callable[[Tensor
     found_reach, true_reach = _typical(samples[: len(found_sample)]), _typical(samples[len(found_sample) :])
     instances.findings["normalised_preds"] += 0 < found_reach <= NORMALISED_REACH and true_reach > _PIXEL_REACH
     instances.findings["normalised_target"] += 0 < true_reach <= NORMALISED_REACH and found_reach > _PIXEL_REACH
-    return CheckedBoxes(found, true, None if math.isfinite(total) else find_broken(found), true_reach)
+    return CheckedBoxes(found, true, None if math.isfinite(total) else find_broken(found), gt_sides, true_reach)
 
 
 def find_broken(coordinates: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Upright boxes."""
 
 from functools import partial
+from operator import lt
 from typing import ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from lightning_map.geometry.corners import box_areas, corners_of, middles, sides
 from lightning_map.geometry.iou import iou, shared_area
 from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
-from lightning_map.ops import rows_at
+from lightning_map.ops import compare, rows_at
 from lightning_map.protocols import Protocol
 
 
@@ -33,14 +34,14 @@ class Boxes(Geometry):
         self.format = options.box_format
         self.margin = int(protocol.arithmetic == "voc")
         sides = partial(sides_of, box_format=self.format)
-        self.boxes, self.gt_boxes, self.broken, gt_reach = load_boxes(instances, self.format, sides)
-        self.gt_areas = box_areas(self.gt_boxes, self.format, None)
+        self.boxes, self.gt_boxes, self.broken, gt_sides, gt_reach = load_boxes(instances, self.format, sides)
+        self.gt_areas = torch.mul(*gt_sides)
         self.gt_corners = self._corners(self.gt_boxes)
         self.detection_areas = box_areas(self.boxes, self.format, self.broken)
         self._iou_areas = self._areas(self.boxes, self.detection_areas), self._areas(self.gt_boxes, self.gt_areas)
 
         if protocol.area_ranges[0].low >= 0:
-            instances.count_later("inverted", self.detection_areas < 0)
+            instances.count_later("inverted", compare(lt, self.detection_areas, 0))
         if self.margin and gt_reach <= NORMALISED_REACH and self.gt_boxes.frac().any():
             raise ValueError(
                 f"The target boxes are normalised to [0, 1], but protocol {protocol.name!r} adds one pixel to every "

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_map.ops import allocate, chunk_size
+from lightning_map.ops import chunk_size
 
 
 def sides_of(boxes: Tensor, box_format: str) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
 
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
-    areas, size = allocate(boxes.shape[0], torch.float64, boxes), chunk_size(boxes.device) // 4
+    areas, size = boxes.new_empty(boxes.shape[0], dtype=torch.float64), chunk_size(boxes.device) // 4
     for part, out in zip(boxes.split(size), areas.split(size), strict=True):
         torch.mul(*sides_of(part, box_format), out=out)
     return areas if broken is None else areas.masked_fill_(broken, math.nan)

@@ -36,7 +36,7 @@ class RotatedBoxes(Geometry):
         super().__init__(instances, options, protocol)
         self.rectangles = options.box_format != "xyxyxyxy"
         sides = slice(2, 4) if self.rectangles else slice(0)
-        found, true, self.broken, _ = load_boxes(instances, options.box_format, lambda boxes: boxes.unbind(1)[sides])
+        found, true, self.broken, *_ = load_boxes(instances, options.box_format, lambda boxes: boxes.unbind(1)[sides])
         if self.broken is not None:
             found = found.masked_fill(self.broken[:, None], 0)
 

@@ -21,7 +21,6 @@ from lightning_map.ops import (
     constant,
     expand_ranges,
     indices_of,
-    narrowest,
     offsets,
     order_by,
     owners,
@@ -113,7 +112,7 @@ def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Ragged
 
     span = int((((sizes[:, 1] + 7) // 8) * (sizes[:, 0] + 1)).max()) if sizes.numel() else 1
     keys = rows.add_((column >> 3) * (height + 1) + rows_at(mask, run) * span).view(-1)
-    keys, order = sort_keys(narrowest(keys, max(1 << 31, span * sizes.shape[0])))
+    keys, order = sort_keys(keys, span * sizes.shape[0])
     pixels = rows_at(torch.cat([bit, -bit]), order).cumsum(0)
     last = indices_of(keys.diff(append=keys.new_tensor([-1])))
     keys = rows_at(keys, last).long()
@@ -170,7 +169,7 @@ def shared_pixels(first: Ragged, second: Ragged, first_index: Tensor, second_ind
         position = torch.cat(changes) >> 8
         span = int(position.max()) + 1 if total else 1
         keys = torch.cat(pairs).mul_(span).add_(position)
-        keys, order = sort_keys(narrowest(keys, max(1 << 31, span * both[rows].shape[0])))
+        keys, order = sort_keys(keys, span * both[rows].shape[0])
         pixels = rows_at(torch.cat([_steps(changes[0]), _steps(changes[1]) * 256]), order).cumsum(0, dtype=torch.int32)
         common = rows_at(set_bits, (pixels >> 8).bitwise_and_(pixels))
         shared.append(run_sums(common * (keys.roll(-1) - keys), offsets(both[rows])))

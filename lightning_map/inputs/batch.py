@@ -1,8 +1,9 @@
 """One call of `update` as flat columns. No value is read, so no device is waited for."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain
-from typing import NamedTuple
+from itertools import accumulate, chain, repeat
+from operator import contains, itemgetter
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_map.ops import CPU, constant, indices_of, moved
 
 #: Marks the real rows of a whole batch.
 VALID = Field("valid", default=1)
+LABELS = Field("labels")
 
 
 class Rows(NamedTuple):
@@ -53,6 +55,11 @@ class Batch(NamedTuple):
     @property
     def image_count(self) -> int:
         return len(self.preds.counts)
+
+    @property
+    def device(self) -> torch.device:
+        """That of the scores."""
+        return cast(Tensor, self.preds.columns["scores"]).device
 
     def between(self, first: int, end: int) -> "Batch":
         """The images `first:end`, without their ids."""
@@ -95,9 +102,9 @@ def join_batches(batches: Sequence[Batch], layout: Layout) -> Batch:
 
 
 def _side(name: str, images: Images, layout: Layout) -> Side:
-    if type(images) is not list and isinstance(images, Mapping):
+    if type(images) is dict or (type(images) is not list and isinstance(images, Mapping)):
         return WholeBatch(name, images)
-    if isinstance(images, Sequence) and not isinstance(images, str):
+    if type(images) is list or (isinstance(images, Sequence) and not isinstance(images, str)):
         if images and type(images[0]) is not dict:
             images = [as_mapping(image, layout) for image in images]
         return PerImage(name, images, layout.image_keys if name == "target" else frozenset())
@@ -110,7 +117,7 @@ def _side(name: str, images: Images, layout: Layout) -> Side:
 def _rows(fields: dict[str, Field], side: Side, other: Side) -> Rows:
     columns = _columns(fields, side, other)
     columns["labels"] = side.labels
-    if isinstance(side, WholeBatch) and side.has(VALID.key):
+    if type(side) is WholeBatch and side.has(VALID.key):
         columns[VALID.key] = side.column(VALID.key, ())
     return Rows(side.counts, columns)
 
@@ -120,14 +127,18 @@ def _columns(fields: dict[str, Field], side: Side, other: Side) -> dict[str, Col
 
 
 def _join_rows(parts: Sequence[Rows], fields: dict[str, Field]) -> Rows:
-    columns = {"labels": join_column([part.columns["labels"] for part in parts])}
-    for field in (*fields.values(), VALID):
-        given = [part.columns.get(field.key) for part in parts]
-        if any(column is not None for column in given):
-            columns[field.key] = join_column(
-                [
-                    filled((sum(part.counts), *field.shape), field.default or 0, CPU) if column is None else column
-                    for part, column in zip(parts, given, strict=True)
-                ]
-            )
+    given = [part.columns for part in parts]
+    columns = {}
+    for field in (LABELS, *fields.values(), VALID):
+        present = sum(map(contains, given, repeat(field.key)))
+        if present == len(parts):
+            columns[field.key] = join_column(list(map(itemgetter(field.key), given)))
+        elif present:
+            columns[field.key] = join_column([_given_or_default(part, field) for part in parts])
     return Rows(list(chain.from_iterable(part.counts for part in parts)), columns)
+
+
+def _given_or_default(rows: Rows, field: Field) -> Column:
+    if field.key in rows.columns:
+        return rows.columns[field.key]
+    return filled((sum(rows.counts), *field.shape), field.default or 0, CPU)

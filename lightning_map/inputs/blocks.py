@@ -1,4 +1,4 @@
-"""Cut a state into *blocks* of whole images, which are matched independently: on a core each, and within its cache."""
+"""Cut a state into *blocks* of whole images, which are matched independently: on a core each, and in bounded memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,11 +9,10 @@ import torch
 
 from lightning_map.inputs.batch import Batch
 from lightning_map.inputs.state import State
-from lightning_map.ops import chunk_size, thread_count
+from lightning_map.ops import chunk_size, useful_threads
 
-# In units of one detection's work. A smaller block spends more on dispatching its ops than a second core saves.
-SMALLEST_BLOCK = 40_000
-_PAIRS_PER_DETECTION, _CHUNKS_PER_BLOCK = 32, 2
+# Work is counted in detections. A block has at most a million on a CPU, which bounds its memory.
+_PAIRS_PER_DETECTION, _CHUNKS_PER_BLOCK = 32, 4
 
 
 def blocks_of(state: State, device: torch.device) -> list[tuple[int, State]]:
@@ -22,9 +21,9 @@ def blocks_of(state: State, device: torch.device) -> list[tuple[int, State]]:
         np.fromiter(chain.from_iterable(batch[side].counts for batch in state.batches), np.int64) for side in (0, 1)
     )
     work = np.cumsum(found + true + found * true // _PAIRS_PER_DETECTION)
-    total, threads = int(work[-1]) if len(work) else 0, thread_count(device)
-    turns = -(-total // (threads * _CHUNKS_PER_BLOCK * chunk_size(device)))
-    count = min(turns * threads, total // SMALLEST_BLOCK)
+    total = int(work[-1]) if len(work) else 0
+    threads = useful_threads(total, device)
+    count = threads * -(-total // (threads * _CHUNKS_PER_BLOCK * chunk_size(device)))
     if count <= 1:
         return [(0, state)]
     cuts = np.unique([0, *np.searchsorted(work, np.arange(1, count) * total // count), len(work)]).tolist()

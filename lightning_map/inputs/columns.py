@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.ops import allocate, moved, offsets, ranges, rows_at, working_device
+from lightning_map.ops import moved, offsets, ranges, rows_at, working_device
 
 EMPTY = torch.empty(0, dtype=torch.int64, device="cpu")
 _kind_of = attrgetter("dtype", "is_cpu")
@@ -41,7 +41,7 @@ def join(parts: Sequence[Tensor], empty_dtype: torch.dtype = torch.float32) -> T
         # In two steps: a single copy from MPS to float64 on the CPU can leave the result unwritten.
         parts = [moved(part, device).to(dtype) for part in parts]
     # Given a destination, `cat` is also safe from autocast, under which it refuses the other half type.
-    return torch.cat(list(parts), out=allocate(sum(sizes), parts[0].dtype, parts[0])[:0])
+    return torch.cat(list(parts), out=parts[0].new_empty(0))
 
 
 def join_column(parts: Sequence[Any]) -> Column:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_map.inputs.batch import Rows, join_batches
 from lightning_map.inputs.columns import Ragged, column_at, on_host, widen
 from lightning_map.inputs.fields import Field
-from lightning_map.inputs.padding import may_be_padding, real_rows
+from lightning_map.inputs.padding import may_have_padding, real_rows
 from lightning_map.inputs.sides import filled
 from lightning_map.inputs.state import State
 from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at
@@ -66,24 +66,23 @@ class Instances:
         self._uncounted: dict[str, Tensor] = {}
         self.image_count = batch.image_count
         self.name_of = name_of
+        self._shapes = layout.shapes
         #: No image has more.
         self.most_detections = max(batch.preds.counts, default=0)
         self.image_fields: dict[str, Any] = batch.images
 
-        sides = batch.preds, batch.target
-        # One wait for three questions, to which the answer is nearly always no.
-        suspects = [may_be_padding(side.columns) if state.may_be_padded else None for side in sides]
-        total, *suspected = read_numbers(widen(batch.preds.columns["scores"]).sum(), *suspects)  # type: ignore[arg-type]
-        found_shapes, true_shapes = (layout.shapes if is_suspect else () for is_suspect in suspected)
+        # One wait for all these questions, to which the answer is mostly no.
+        doubts = [doubt for side in batch[:2] for doubt in may_have_padding(side.columns, state.may_be_padded)]
+        total, *answers = read_numbers(widen(batch.preds.columns["scores"]).sum(), *doubts)  # type: ignore[arg-type]
 
-        self.detection_fields, image, self.detection_starts = self._objects(batch.preds, layout.preds, found_shapes)
+        self.detection_fields, image, self.detection_starts = self._objects(batch.preds, layout.preds, *answers[:2])
         scores = widen(self.detection_fields["scores"])
         self.has_nan_scores = not math.isfinite(total)
         if self.has_nan_scores:
             scores = scores.nan_to_num(nan=-math.inf, posinf=math.inf)
         self.detections = Detections(image, self.detection_fields["labels"], scores)
 
-        self.gt_fields, image, self.gt_starts = self._objects(batch.target, layout.target, true_shapes)
+        self.gt_fields, image, self.gt_starts = self._objects(batch.target, layout.target, *answers[2:])
         crowd, difficult, area = (self.gt_fields[key] for key in ("iscrowd", "difficult", "area"))
         self.ground_truth = GroundTruth(image, self.gt_fields["labels"], crowd.bool(), difficult.bool(), area.double())
 
@@ -108,13 +107,13 @@ class Instances:
         raise ValueError(f"In {image}, the target {values[first].tolist()} {problem}")
 
     def _objects(
-        self, rows: Rows, fields: dict[str, Field], shapes: tuple[Field, ...]
+        self, rows: Rows, fields: dict[str, Field], has_invalid: float, may_have_blank: float
     ) -> tuple[Columns, Tensor, Tensor]:
         """The real objects' columns, the image `[n]` of each, and where `[images + 1]` each image's start."""
         counts = moved(on_host(rows.counts), self.device)
         image, starts, columns = owners(counts.int(), sum(rows.counts)), offsets(counts), rows.columns
-        real = real_rows(columns, shapes)
-        if real is not None:
+        if has_invalid or may_have_blank:
+            real = real_rows(columns, self._shapes if may_have_blank else ())
             image, starts = rows_at(image, real), torch.searchsorted(real, starts)
             columns = {key: column_at(column, real) for key, column in columns.items()}
         return Columns(columns, fields), image, starts

@@ -166,17 +166,18 @@ class WholeBatch(Side):
             self.refuse(0, "labels", f"must be integers, got {labels.dtype}")
         self.shape = labels.shape
         self.counts = [self.shape[1]] * self.shape[0]
-        self.labels = labels.flatten().to(torch.int64, copy=True)
+        self.rows = self.shape.numel()
+        self.labels = torch.view_copy(labels if labels.dtype is torch.int64 else labels.long(), (self.rows,))
 
     def has(self, key: str) -> bool:
         return self.batch.get(key) is not None
 
     def column(self, key: str, shape: tuple[int, ...], default: float | None = None) -> Tensor:
         value = self._tensor(key)
-        if value.shape != self.shape + shape:
+        if value.shape != (*self.shape, *shape):
             wanted = f"{_spelled('B', 'N', *shape)}, where 'labels' has (B, N) = {tuple(self.shape)}"
             self.refuse(0, key, f"must have shape {wanted}, got {tuple(value.shape)}")
-        return value.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+        return torch.view_copy(value, (self.rows, *shape))
 
     def each_image(self, key: str) -> Sequence[Any]:
         values = self.batch.get(key)
@@ -200,10 +201,12 @@ class WholeBatch(Side):
         raise ValueError(f"{self.name}[{key!r}], given for the whole batch, {problem}")
 
     def _tensor(self, key: str) -> Tensor:
+        value = self.batch.get(key)
+        if type(value) is Tensor and not value.dtype.is_complex:
+            return value
         if key not in self.batch:
             self.refuse_missing(0, key, self.batch)
-        value = self.batch[key]
-        return value if type(value) is Tensor and not value.is_complex() else self.tensor(0, key, value)
+        return self.tensor(0, key, value)
 
 
 def filled(shape: tuple[int, ...], default: float, device: torch.device) -> Tensor:

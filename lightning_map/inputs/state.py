@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lightning_map.inputs.batch import VALID, Batch, join_batches
+from lightning_map.inputs.columns import join
 from lightning_map.inputs.fields import Layout
 from lightning_map.inputs.image_ids import as_array, join_ids
 from lightning_map.ops import chunk_size
 
-_TINY_ROWS = 400
-# 8,192 rows on a CPU. On a GPU, where dropping the padding means a wait, half a million.
-_LOOSE_SHARE_OF_CHUNK = 32
+_TINY_ROWS = 1000
+# Batches are tidied every 16,384 rows on a CPU, and every million on a GPU, where counting their padding means a wait.
+_LOOSE_SHARE_OF_CHUNK = 16
 
 
 class Share(NamedTuple):
@@ -34,36 +34,39 @@ class State:
     shares: frozenset[Share] = frozenset()
     #: Whether a box of all 0 or all -1 only pads a batch. In a file it is an object, as it is for pycocotools.
     may_be_padded: bool = True
-    #: How many of the latest batches are yet to be joined, and their rows.
+    #: How many of the latest batches are yet to be tidied, and their rows.
     _loose: int = 0
     _loose_rows: int = 0
 
     @property
     def image_count(self) -> int:
-        return sum(batch.image_count for batch in self.batches)
+        return sum(len(batch.preds.counts) for batch in self.batches)
 
     def image_ids(self) -> np.ndarray:
         """Of the images that have one."""
         return as_array(join_ids([batch.image_ids for batch in self.batches]))
 
     def append(self, batch: Batch) -> None:
-        """Now and then, this joins the latest batches, so that neither tiny ones nor padding pile up."""
         self.batches.append(batch)
-        preds, target = batch.preds, batch.target
-        rows = sum(preds.counts) + sum(target.counts)
-        is_padded = VALID.key in preds.columns or VALID.key in target.columns
-        if not is_padded and rows > _TINY_ROWS and not self._loose:
-            return
-        self._loose, self._loose_rows = self._loose + 1, self._loose_rows + rows
-        if self._loose_rows > chunk_size(preds.columns["labels"].device) // _LOOSE_SHARE_OF_CHUNK:  # type: ignore[union-attr]
-            joined = join_batches(self.batches[-self._loose :], self.layout)
-            joined = joined._replace(preds=joined.preds.without_invalid(), target=joined.target.without_invalid())
-            self.batches[-self._loose :], self._loose, self._loose_rows = [joined], 0, 0
+        self._loose += 1
+        self._loose_rows += sum(batch.preds.counts) + sum(batch.target.counts)
+        if self._loose_rows > chunk_size(batch.device) // _LOOSE_SHARE_OF_CHUNK:
+            self._tidy()
 
     def device(self, default: torch.device) -> torch.device:
         """Where the predictions are."""
-        scores = (batch.preds.columns["scores"] for batch in self.batches)
-        return next((part.device for part in scores if isinstance(part, Tensor) and part.numel()), default)
+        return next((batch.device for batch in self.batches if any(batch.preds.counts)), default)
+
+    def _tidy(self) -> None:
+        """Join the latest batches if they are tiny or mostly padding, so that neither piles up."""
+        loose, rows = self.batches[-self._loose :], self._loose_rows
+        self._loose = self._loose_rows = 0
+        masks = [side.columns[VALID.key] for batch in loose for side in batch[:2] if VALID.key in side.columns]
+        valid = join(masks)  # type: ignore[arg-type]
+        if rows < _TINY_ROWS * len(loose) or (masks and 3 * (len(valid) - int(valid.count_nonzero())) > 2 * rows):
+            joined = join_batches(loose, self.layout)
+            preds, target = joined.preds.without_invalid(), joined.target.without_invalid()
+            self.batches[-len(loose) :] = [joined._replace(preds=preds, target=target)]
 
     def move_to(self, device: torch.device) -> None:
         self.batches = [batch.to(device) for batch in self.batches]

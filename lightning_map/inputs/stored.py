@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.batch import VALID, Batch, Rows, read_batch
+from lightning_map.inputs.batch import LABELS, VALID, Batch, Rows, read_batch
 from lightning_map.inputs.columns import EMPTY, Column, Ragged, on_host
 from lightning_map.inputs.fields import Field, Layout
 from lightning_map.inputs.state import Share, State
@@ -69,8 +69,7 @@ def from_stored(stored: Mapping[str, Any], layout: Layout) -> State:
 
 
 def _groups(layout: Layout) -> Iterator[tuple[str, list[Field]]]:
-    labels = Field("labels")
-    groups = [labels, *layout.preds.values(), VALID], [labels, *layout.target.values(), VALID], [*layout.image.values()]
+    groups = [LABELS, *layout.preds.values(), VALID], [LABELS, *layout.target.values(), VALID], [*layout.image.values()]
     return zip(_PREFIXES, groups, strict=True)
 
 

@@ -1,8 +1,7 @@
 """Primitives on flat tensors, which know nothing of detection. No other code picks a kernel by device."""
 
-from lightning_map.ops.devices import CPU, constant, moved, read_numbers, working_device
+from lightning_map.ops.devices import CPU, constant, moved, read_numbers, read_tensors, working_device
 from lightning_map.ops.kernels import (
-    allocate,
     chunk_size,
     compare,
     count_each,
@@ -24,6 +23,7 @@ from lightning_map.ops.runs import (
     offsets,
     owners,
     ranges,
+    run_ends,
     run_lengths,
     run_positions,
     run_starts,
@@ -31,14 +31,13 @@ from lightning_map.ops.runs import (
     segment_sums,
     split_runs,
 )
-from lightning_map.ops.sorting import narrowest, order_by, order_by_descending, ordered_bits, sort_keys
+from lightning_map.ops.sorting import order_by, order_by_descending, ordered_bits, sort_keys
 from lightning_map.ops.table import Table
-from lightning_map.ops.threads import in_threads, thread_count
+from lightning_map.ops.threads import in_threads, useful_threads
 
 __all__ = [
     "CPU",
     "Table",
-    "allocate",
     "chunk_size",
     "compare",
     "constant",
@@ -55,7 +54,6 @@ __all__ = [
     "is_many",
     "mask_of",
     "moved",
-    "narrowest",
     "number_labels",
     "offsets",
     "order_by",
@@ -65,8 +63,10 @@ __all__ = [
     "pair_keys",
     "ranges",
     "read_numbers",
+    "read_tensors",
     "repeat_each",
     "rows_at",
+    "run_ends",
     "run_lengths",
     "run_positions",
     "run_starts",
@@ -75,7 +75,7 @@ __all__ = [
     "segment_sums",
     "sort_keys",
     "split_runs",
-    "thread_count",
     "unpermute",
+    "useful_threads",
     "working_device",
 ]

@@ -38,6 +38,16 @@ def read_numbers(*scalars: Tensor | None) -> list[float]:
     return [0 if scalar is None else next(values) for scalar in scalars]
 
 
+def read_tensors(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of 8-byte types, on the CPU, for the price of one wait."""
+    if tensors[0].is_cpu:
+        return list(tensors)
+    parts = (
+        torch.cat([tensor.flatten().view(torch.int64) for tensor in tensors]).cpu().split([t.numel() for t in tensors])
+    )
+    return [part.view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
 def constant(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Python numbers as a tensor on `device`, without the wait that `torch.tensor` costs there."""
     return moved(torch.tensor(values, dtype=dtype, device=CPU), device)

@@ -1,4 +1,7 @@
-"""Single ops, each by the fastest kernel of its device. Where that is NumPy's, it runs on the tensor's own memory."""
+"""Single ops, each by the fastest kernel of its device. Where that is NumPy's, it runs on the tensor's own memory.
+
+Each choice here saves 4% to 16% of `compute` on a CPU, or a wait on a GPU: see docs/architecture.md.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -13,7 +16,6 @@ CPU_CHUNK = 1 << 18
 GPU_CHUNK = 1 << 24
 
 _FEW_BOUNDS, _SCAN_WIDTH = 32, 4096
-_HUGE_PAGES_FROM = 1 << 22  # bytes
 
 
 def on_cpu(tensor: Tensor) -> bool:
@@ -30,20 +32,12 @@ def is_many(elements: int, device: torch.device) -> bool:
     return elements > chunk_size(device) // 8
 
 
-def allocate(length: int, dtype: torch.dtype, like: Tensor) -> Tensor:
-    """An uninitialised 1-D tensor on the device of `like`."""
-    if on_cpu(like) and length * dtype.itemsize >= _HUGE_PAGES_FROM:
-        # NumPy asks for huge pages. Faulting in small ones costs more than filling them.
-        return torch.from_numpy(np.empty(length * dtype.itemsize, np.uint8)).view(dtype)
-    return like.new_empty(length, dtype=dtype)
-
-
 def rows_at(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, several times faster."""
     if values.ndim == 2 and on_cpu(values):  # torch has a fast path for one axis only
         if values.shape[1] == 1:
             return values.select(1, 0).index_select(0, index).unsqueeze_(1)
-        if values.dtype is torch.float32 and values.is_contiguous():
+        if values.dtype in (torch.float32, torch.float64) and values.is_contiguous():
             return torch.from_numpy(values.numpy().take(index.numpy(), 0))
     return values.index_select(0, index)
 
@@ -88,17 +82,17 @@ def mask_of(index: Tensor, length: int) -> Tensor:
 
 
 def repeat_each(values: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
-    """Each of the 1-D `values`, `counts` times. Passing the `total` saves a wait for the device."""
+    """Each row of `values`, `counts` times. Passing the `total` saves a wait for the device."""
     if on_cpu(values) and total != 0:
-        return torch.from_numpy(values.numpy().repeat(counts.numpy()))
-    return values.repeat_interleave(counts, output_size=total)
+        return torch.from_numpy(values.numpy().repeat(counts.numpy(), 0))
+    return values.repeat_interleave(counts, 0, output_size=total)
 
 
-def compare(relation: Callable[[Any, float], Any], values: Tensor, bound: float) -> Tensor:
-    """A comparison from `operator`, between a long tensor of integers or float64 and a number."""
-    return (
-        torch.from_numpy(relation(values.numpy(), bound)) if on_cpu(values) else cast(Tensor, relation(values, bound))
-    )
+def compare(relation: Callable[[Any, Any], Any], values: Tensor, other: Tensor | float) -> Tensor:
+    """A comparison from `operator`, of a long tensor with one like it or with a number that its type holds."""
+    if not on_cpu(values):
+        return cast(Tensor, relation(values, other))
+    return torch.from_numpy(relation(values.numpy(), other.numpy() if isinstance(other, Tensor) else other))
 
 
 def count_reached(values: Tensor, bounds: Tensor) -> Tensor:

@@ -43,11 +43,19 @@ def run_starts(keys: Tensor) -> Tensor:
 
 def run_positions(keys: Tensor) -> Tensor:
     """Each element's int32 position within its run of the ascending `keys`."""
-    index = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
-    if not on_cpu(keys):
-        return index.sub_(torch.searchsorted(keys, keys, out_int32=True))
-    starts = indices_of(run_starts(keys)).int()
-    return index.sub_(repeat_each(starts, pad(starts, (0, 1), value=keys.shape[0]).diff(), keys.shape[0]))
+    return torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device).sub_(_run_bound(keys, right=False))
+
+
+def run_ends(keys: Tensor) -> Tensor:
+    """The position of the last element in each one's run of the ascending `keys`."""
+    return _run_bound(keys, right=True).sub_(1)
+
+
+def _run_bound(keys: Tensor, right: bool) -> Tensor:
+    if not on_cpu(keys):  # one launch and no wait, but three times the work
+        return torch.searchsorted(keys, keys, right=right, out_int32=True)
+    bounds = pad(indices_of(run_starts(keys)).int(), (0, 1), value=keys.shape[0])
+    return repeat_each(bounds[1:] if right else bounds[:-1], bounds.diff(), keys.shape[0])
 
 
 def run_lengths(keys: Tensor, bound: int) -> Tensor:
@@ -70,7 +78,9 @@ def segment_sums(values: Tensor, bounds: Tensor) -> Tensor:
 
 def count_before(mask: Tensor, index: Tensor) -> Tensor:
     """How many elements of the boolean `mask` `[n]` hold before each of the positions `index`, from 0 to `n`."""
-    # One product gives the running sums within eight bytes, which leaves an eighth of the scan.
+    if not on_cpu(mask):
+        return rows_at(offsets(mask), index)
+    # One product gives the running sums within eight bytes, which leaves an eighth of the scan: up to 19% of `compute`.
     within = pad(mask, (1, 7 - mask.shape[0] % 8)).view(torch.int64).mul_(_EVERY_BYTE)
     return rows_at(offsets(within >> 56), index >> 3).add_(rows_at(within.view(torch.uint8), index))
 

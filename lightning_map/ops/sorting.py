@@ -7,30 +7,21 @@ from torch import Tensor
 from lightning_map.ops import kernels
 from lightning_map.ops.kernels import rows_at
 
-# Torch's CPU sort is a radix sort from the first length up. For keys of up to 32 bits it is the fastest there is, until
-# its buffers leave the cache.
-_RADIX_LENGTH, _CACHED_LENGTH = 1 << 15, 1 << 20
 _PACKED_BITS = 62
 
 
 def sort_keys(keys: Tensor, bound: int | None = None) -> tuple[Tensor, Tensor]:
     """Ascending sort of 1-D integers: `(sorted keys, order)`. It is faster if all are known to lie within ±`bound`."""
-    length = keys.shape[0]
-    if kernels.on_cpu(keys):
-        for_key = 8 * keys.element_size() if bound is None else bound.bit_length()
-        radix_wins = keys.element_size() < 8 and _RADIX_LENGTH <= length <= _CACHED_LENGTH
-        if for_key + length.bit_length() <= _PACKED_BITS and not radix_wins:
-            packed = _sort_packed(None, (keys, length.bit_length()))
-            return (packed >> length.bit_length()).to(keys.dtype), _low_bits(packed, length.bit_length())
-        if _RADIX_LENGTH // 4 < length < _RADIX_LENGTH:
-            keys = torch.cat([keys, keys.new_full((_RADIX_LENGTH - length,), torch.iinfo(keys.dtype).max)])
-    keys, order = keys.sort(stable=True)
-    return (keys, order) if keys.shape[0] == length else (keys[:length], order[:length])
+    for_key, for_position = 8 * keys.element_size() if bound is None else bound.bit_length(), len(keys).bit_length()
+    if kernels.on_cpu(keys) and for_key + for_position <= _PACKED_BITS:
+        packed = _sort_packed(None, (keys, for_position))
+        return (packed >> for_position).to(keys.dtype), _low_bits(packed, for_position)
+    return keys.sort(stable=True)
 
 
 def order_by(keys: Tensor, bound: int) -> Tensor:
     """Ascending order of keys from `[0, bound)`."""
-    return sort_keys(narrowest(keys, bound), bound)[1]
+    return sort_keys(keys, bound)[1]
 
 
 def order_by_descending(
@@ -39,33 +30,23 @@ def order_by_descending(
     """Order of floats from the largest to the smallest, within ascending `keys` from `[0, bound)` if given.
 
     With `names`, non-negative integers that ascend among equal keys, the result is `names[order]`. Small names leave
-    more bits for the keys.
+    enough bits for a single sort where there are very many keys.
     """
     bits = ordered_bits(values).bitwise_not_()
     if keys is None or bound <= 1 or not bits.numel():
         order = sort_keys(bits)[1]
-        return order if names is None else rows_at(names, order)
-    if kernels.on_cpu(bits):
-        low, high = map(int, bits.aminmax())
-        for_name = (bits.shape[0] if names is None else int(names.max())).bit_length()
-        below_key = for_name + (high - low).bit_length()
-        if bits.element_size() == 4 and below_key + (bound - 1).bit_length() <= _PACKED_BITS:
-            return _low_bits(_sort_packed(names, (bits, for_name), (keys, below_key)), for_name)
-    if bits.element_size() == 4 and bound < 1 << 31:
+    elif bits.element_size() == 4 and bound < 1 << 31:
+        if kernels.on_cpu(bits):
+            low, high = map(int, bits.aminmax())
+            for_name = (len(bits) if names is None else int(names.max())).bit_length()
+            below_key = for_name + (high - low).bit_length()
+            if below_key + (bound - 1).bit_length() <= _PACKED_BITS:
+                return _low_bits(_sort_packed(names, (bits, for_name), (keys, below_key)), for_name)
         order = sort_keys(bits.add(keys.long(), alpha=1 << 32))[1]
     else:
         order = sort_keys(bits)[1]
         order = rows_at(order, order_by(rows_at(keys, order), bound))
     return order if names is None else rows_at(names, order)
-
-
-def narrowest(keys: Tensor, bound: int) -> Tensor:
-    """Keys from `[0, bound)` in the narrowest type that keeps their order: a radix sort costs one pass a byte."""
-    if bound <= 1 << 8:
-        return keys.to(torch.uint8)
-    if bound <= 1 << 15:
-        return keys.to(torch.int16)
-    return keys.to(torch.int32 if bound <= 1 << 31 else torch.int64)
 
 
 def ordered_bits(values: Tensor) -> Tensor:
@@ -76,7 +57,10 @@ def ordered_bits(values: Tensor) -> Tensor:
 
 
 def _sort_packed(names: Tensor | None, *fields: tuple[Tensor, int]) -> Tensor:
-    """The sorted sums of each name, by default the position, and its `(values, shift)` fields."""
+    """The sorted sums of each name, by default the position, and its `(values, shift)` fields.
+
+    NumPy sorts these several times as fast as anything sorts with an index: up to 19% of `compute`.
+    """
     packed = np.arange(len(fields[0][0]), dtype=np.int64) if names is None else names.numpy().astype(np.int64)
     for values, shift in fields:
         for start in range(0, len(packed), kernels.CPU_CHUNK):

@@ -1,5 +1,6 @@
 """Use every core. Torch spreads few of our ops over its own threads, but it frees the GIL while they run."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,7 +12,16 @@ from threadpoolctl import ThreadpoolController
 _Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
-def thread_count(device: torch.device) -> int:
+#: What one more thread costs, in detections' worth of work: about 4 ms, most of it in handing the GIL round.
+THREAD_COST = 50_000
+
+
+def useful_threads(work: int, device: torch.device) -> int:
+    """How many threads finish `work`, counted in detections, the soonest."""
+    return max(1, min(_thread_count(device), math.isqrt(work // THREAD_COST)))
+
+
+def _thread_count(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" else 1
 
 
@@ -20,7 +30,7 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item], dev
 
     The threads end with the call, so that a later `fork` finds none.
     """
-    work, threads = torch.inference_mode()(function), min(len(items), thread_count(device))
+    work, threads = torch.inference_mode()(function), min(len(items), _thread_count(device))
     if threads <= 1:
         return list(map(work, items))
     with ThreadPoolExecutor(threads, initializer=_keep_to_this_thread) as pool:

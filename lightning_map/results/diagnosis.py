@@ -41,7 +41,7 @@ class Diagnosis(Tabulated):
         self.iou_type = examination.iou_type
         #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
         self.confidence, self.iou = examination.confidence, examination.iou
-        #: `[K]`: the labels of the detections and of the truths that count, ascending.
+        #: `[K]`: the labels of the detections and of the ground truth objects that count, ascending.
         self.classes = distinct_labels(verdicts.label, ground_truth.label)
         self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
 
@@ -80,7 +80,7 @@ class Diagnosis(Tabulated):
         ]
 
     def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
-        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and misses; `None` gives all."""
+        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and false negatives; `None` gives all."""
         order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
         ids, rows = self.image_ids.tolist(), zip(order.tolist(), self.image_counts[order].tolist(), strict=True)
         return [{"image_id": ids[image], "tp": tp, "fp": fp, "fn": fn} for image, (tp, fp, fn) in rows]

@@ -12,7 +12,7 @@ from lightning_map.analysis.confidence import Sweep, f1_score
 class OperatingPoint:
     """What a confidence threshold gives: `[K]` for each of `K` classes, or `[K, Q]` for `Q` thresholds.
 
-    Rates are NaN for a class without truths, which the means leave out. Precision is 0 where nothing is kept.
+    Rates are NaN for a class without ground truth, which the means leave out. Precision is 0 where nothing is kept.
     """
 
     #: A scalar, or `[Q]`.

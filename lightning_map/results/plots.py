@@ -116,15 +116,15 @@ def ap_by_iou(names: list[str], protocol: Protocol, ap: Tensor) -> "Figure":
 
 
 def ap_per_class(names: list[str], ap: Tensor, protocol: Protocol) -> "Figure":
-    """Ranked bars; of very many classes, the best and the worst."""
+    """Bars from the highest AP down; of very many classes, the best and the worst."""
     values = _array(ap)
-    ranked = [index for index in np.argsort(-values, kind="stable") if not math.isnan(values[index])]
+    by_ap = [index for index in np.argsort(-values, kind="stable") if not math.isnan(values[index])]
     mean, name = float(ap.nanmean()), ap_name(protocol)
     title = f"{name} by class; the line is the mean, {number(mean)}"
-    if len(ranked) > _MOST_BARS:
-        title += f". Best and worst {_BARS_PER_PANEL} of {len(ranked):,}"
-        ranked = ranked[:_BARS_PER_PANEL] + ranked[-_BARS_PER_PANEL:]
-    panels = np.array_split(np.array(ranked, dtype=int), max(1, math.ceil(len(ranked) / _BARS_PER_PANEL)))
+    if len(by_ap) > _MOST_BARS:
+        title += f". Best and worst {_BARS_PER_PANEL} of {len(by_ap):,}"
+        by_ap = by_ap[:_BARS_PER_PANEL] + by_ap[-_BARS_PER_PANEL:]
+    panels = np.array_split(np.array(by_ap, dtype=int), max(1, math.ceil(len(by_ap) / _BARS_PER_PANEL)))
     rows = max(1, len(panels[0]))
     with _figure(1.4 + 3.6 * len(panels), 1.2 + (0.17 if rows > 12 else 0.3) * rows) as figure:
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
@@ -185,7 +185,7 @@ def _lines(
     axes.set_ylim(0, 1.02)
     axes.grid(True)
     if not defined.size:
-        return axes.plot([], [], color="black"), ["no truths"]
+        return axes.plot([], [], color="black"), ["no ground truth"]
     if defined.size <= len(_COLOURS):
         pairs = zip(defined, _COLOURS, strict=False)
         handles = [axes.plot(x, curves[i], color=colour, linewidth=1.2, marker=marker, ms=3)[0] for i, colour in pairs]

@@ -50,7 +50,7 @@ class PRCurve(NamedTuple):
 
 
 class Report(Tabulated):
-    """The results for `K` classes and `T` IoU thresholds. Undefined figures are NaN.
+    """The results for `K` classes and `T` IoU thresholds. Undefined values are NaN.
 
     With several IoU types, the table, `scalars` and the exports cover them all, and the rest is about the first;
     `report["segm"]` is the report of one. Where a method takes `iou`, the default is 0.5, or else the first threshold.
@@ -111,12 +111,12 @@ class Report(Tabulated):
 
     @property
     def instances(self) -> Tensor:
-        """`[K]`: the truths that count."""
+        """`[K]`: the ground truth objects that count."""
         return self._scores.ground_truth[0]
 
     @cached_property
     def images(self) -> Tensor:
-        """`[K]`: the images that have such a truth."""
+        """`[K]`: the images that have such a ground truth."""
         ground_truth, count = self._ordering.records.ground_truth, len(self.class_names)
         pairs: Tensor = self._ordering.gt_class.add(ground_truth.image.long(), alpha=count)[
             ground_truth.ignored & 1 == 0

@@ -23,7 +23,7 @@ def report_table(
     max_rows: int | None,
     is_micro: bool,
 ) -> TextTable:
-    """A row for all classes, one for each class that has truths, and the breakdowns underneath."""
+    """A row for all classes, one for each class that has ground truth, and the breakdowns underneath."""
     overall = ap_name(protocol)
     columns = {"P": "precision", "R": "recall", "F1": "f1"}
     if protocol.iou_index(0.5) is not None:
@@ -58,6 +58,6 @@ def report_table(
     if is_micro:
         notes.append("Micro average: the AP of all classes, and the breakdowns, disregard the labels")
     if len(present) < len(classes):
-        notes.append(f"Left out, as they have no truths: {len(classes) - len(present):,} class(es)")
+        notes.append(f"Left out, as they have no ground truth: {len(classes) - len(present):,} class(es)")
     title = f"Protocol {protocol.name}, {iou_type}, {protocol.interpolation.name} interpolation"
     return TextTable(title, ["Class", "Images", "Instances", *columns], rows, notes)

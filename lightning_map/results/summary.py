@@ -1,4 +1,4 @@
-"""The named figures of an evaluation, and the dict that torchmetrics users expect."""
+"""The named values of an evaluation, and the dict that torchmetrics users expect."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from lightning_map.engine.average_precision import Scores, sample, score, score_
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.overlaps import Matrices
 from lightning_map.engine.pipeline import Evaluation
-from lightning_map.ops import constant, distinct_labels, moved
+from lightning_map.engine.records import Records
+from lightning_map.ops import constant, moved, read_tensors
 from lightning_map.protocols import Protocol
 from lightning_map.settings import FREQUENCIES, Scoring, Settings
 
@@ -42,39 +43,53 @@ def recall_key(protocol: Protocol) -> str:
     return f"mar_{protocol.max_detections[-1]}" if protocol.max_detections else "mar"
 
 
-def summarise(evaluation: Evaluation, settings: Settings, device: torch.device) -> dict[str, Any]:
-    """The result of `compute`: float32 tensors on `device`, with -1 where undefined.
+class Summary:
+    """What `compute` reports. It is put together on the host, where its many small ops cost no launches."""
 
-    Without `class_metrics`, the per-class keys hold a `[1]` placeholder.
-    """
-    scoring, tables = evaluation.scoring, evaluation.tables
+    def __init__(self, evaluation: Evaluation, settings: Settings) -> None:
+        self._evaluation, self._settings = evaluation, settings
+        scoring, tables = evaluation.scoring, evaluation.tables
+        self._by_class = {name: _scored(tables.by_class[name], rules) for name, rules in scoring.protocols.items()}
+        self._headline = {name: _scored(records, scoring.protocols[name]) for name, records in tables.pooled.items()}
+        self._headline = self._headline or self._by_class
+        #: By IoU type, float64 on the CPU.
+        self.scalars = {
+            name: scalars_of(scores, classes, scoring.protocols[name], scoring)
+            for name, (classes, scores) in self._headline.items()
+        }
 
-    def published(values: Tensor) -> Tensor:
-        return values.nan_to_num(-1.0).float().to(device)
+    def result(self, device: torch.device) -> dict[str, Any]:
+        """float32 tensors with -1 where undefined. Without `class_metrics`, the per-class keys hold one placeholder."""
+        scoring, result = self._evaluation.scoring, {}
 
-    result: dict[str, Any] = {}
-    for iou_type, protocol in scoring.protocols.items():
-        records, by_class = tables.headline[iou_type], tables.by_class[iou_type]
-        classes, scores = score_records(records, protocol)
-        scalars = scalars_of(scores, classes, protocol, scoring)
-        part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
-        if settings.extended_summary:
-            images = evaluation.image_ids.shape[0]
-            part["ious"] = Matrices(tables.overlaps[iou_type], images, classes.tolist(), device)
-            arrays = _arrays(Ordering.of(records, protocol))
-            part |= {key: moved(array, device) for key, array in arrays.items()}
+        def published(values: Tensor) -> Tensor:
+            return moved(values.nan_to_num(-1.0).float(), device)
 
-        per_class = scores.recall.new_full((2, 1), torch.nan)
-        if settings.class_metrics:
-            scores = scores if by_class is records else score_records(by_class, protocol)[1]
-            per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
-        part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
-        result |= {scoring.key_prefix(iou_type) + key: value for key, value in part.items()}
+        for iou_type, protocol in scoring.protocols.items():
+            scalars, (classes, scores) = self.scalars[iou_type], self._by_class[iou_type]
+            part: dict[str, Any] = dict(zip(scalars, published(torch.stack(list(scalars.values()))), strict=True))
+            if self._settings.extended_summary:
+                part |= self._extended(iou_type, device)
+            per_class = scores.recall.new_full((2, 1), torch.nan)
+            if self._settings.class_metrics:
+                per_class = torch.stack([scores.average_precision[:, 0], scores.recall[:, 0]]).mean(1)
+            part["map_per_class"], part[f"{recall_key(protocol)}_per_class"] = published(per_class)
+            result |= {scoring.key_prefix(iou_type) + key: value for key, value in part.items()}
+        narrow = classes.int()
+        return result | {"classes": moved(narrow if torch.equal(narrow.long(), classes) else classes.clone(), device)}
 
-    if by_class is not records:
-        classes = distinct_labels(by_class.detections.label, by_class.ground_truth.label)
-    result["classes"] = (classes.int() if torch.equal(classes.int().long(), classes) else classes).to(device, copy=True)
-    return result
+    def _extended(self, iou_type: str, device: torch.device) -> dict[str, Any]:
+        tables, protocol = self._evaluation.tables, self._evaluation.scoring.protocols[iou_type]
+        images, labels = len(self._evaluation.image_ids), self._headline[iou_type][0].tolist()
+        arrays = _arrays(Ordering.of(tables.headline[iou_type], protocol))
+        ious = Matrices(tables.overlaps[iou_type], images, labels, device)
+        return {"ious": ious} | {key: moved(array, device) for key, array in arrays.items()}
+
+
+def _scored(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]:
+    classes, scores = score_records(records, protocol)
+    classes, *columns = read_tensors(classes, *vars(scores).values())
+    return classes, Scores(*columns)
 
 
 def _arrays(ordering: Ordering) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ class Comparison(Tabulated):
     baseline_map: float
     map: float
     difference: Interval
-    #: `label`, `name`, `baseline_ap`, `ap` and `difference` of each class with truths, largest change first.
+    #: `label`, `name`, `baseline_ap`, `ap` and `difference` of each class with ground truth, largest change first.
     classes: list[dict[str, Any]]
 
     @property
@@ -105,7 +105,7 @@ def _skewness(jackknife: Tensor) -> float:
 
 
 def class_changes(baseline: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`Comparison.classes`, from the rows of two reports on the same truths."""
+    """`Comparison.classes`, from the rows of two reports on the same ground truth."""
     before, after = ([row for row in side if row["instances"]] for side in (baseline, rows))
     changes = [
         {key: new[key] for key in ("label", "name", "ap")}

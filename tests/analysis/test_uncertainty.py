@@ -180,7 +180,7 @@ def test_what_cannot_be_compared():
         with pytest.raises(ValueError, match="same IoU type, protocol and settings"):
             result.compare(report(preds, target, **arguments))
     for images in (slice(1, None), slice(None, None, -1)):
-        with pytest.raises(ValueError, match="same images and truths"):
+        with pytest.raises(ValueError, match="same images and ground truth"):
             result.compare(report(preds[images], target[images]))
     for arguments in ({"resamples": 1}, {"level": 95}):
         with pytest.raises(ValueError, match=f"`{next(iter(arguments))}`"):

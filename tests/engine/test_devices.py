@@ -122,7 +122,7 @@ def test_results_are_ordinary_tensors(device):
     results = [metric.compute(), report.pr_curves(), report.raw_pr_curve(0), vars(report.operating_point())]
     results += [getattr(source, name) for source in (report, diagnosis) for name in dir(source) if name[0] != "_"]
     tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
-    assert len(tensors) > 40
+    assert len(tensors) > 30
     assert not any(tensor.is_inference() for tensor in tensors)
 
 

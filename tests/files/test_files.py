@@ -188,7 +188,7 @@ class TestImages:
 
     def test_a_subset(self, tmp_path):
         truth, predictions = saved.voc(tmp_path / "truth"), saved.text(tmp_path / "found", PREDS[:2])
-        with pytest.warns(UserWarning, match="5 of the 7 images with truths have no predictions"):
+        with pytest.warns(UserWarning, match="5 of the 7 images with ground truth have no predictions"):
             evaluate_files(truth, predictions)
         listed = write(tmp_path / "val.txt", "".join(f"images/{stem}.jpg\n" for stem in STEMS[:2]))
         subset = evaluate_files(truth, predictions, image_list=listed).scalars()["map"]
@@ -267,7 +267,7 @@ class TestClasses:
     def test_one_class_under_two_names(self, tmp_path):
         predictions = saved.per_class(tmp_path / "found", "comp4_det_val_")
         (predictions / "comp4_det_val_cat.txt").rename(predictions / "comp4_det_val_kitten.txt")
-        with pytest.warns(UserWarning, match=r"\['kitten'\], and only the truths \['cat'\]"):
+        with pytest.warns(UserWarning, match=r"\['kitten'\], and only the ground truth \['cat'\]"):
             evaluate_files(saved.voc(tmp_path / "truth"), predictions)
 
 

@@ -19,7 +19,7 @@ class Workload:
     count_spread: float = 0.95
 
     @property
-    def caps(self) -> list[int]:
+    def max_detections(self) -> list[int]:
         return [1, 10, 300 if self.detections >= 300 else 100]
 
 
