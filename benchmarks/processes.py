@@ -6,6 +6,8 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,13 @@ def memory(options: Options) -> None:
     header("Peak extra host memory on coco, in a fresh process", "Evaluator", "MB")
     for name in ("ours", *peers.BOX_PEERS):
         row(name, f"{_in_processes(_peak_megabytes, [(name, options.seed)])[0]:.0f}")
+    header("Peak extra host memory of one call, in a fresh process (MB)", "Workload", "`compute`", "`diagnose`")
+    for title, workload in {
+        "4,300 dense images": replace(WORKLOADS["dense"], images=4_300),
+        "coco with 20,000 classes": replace(WORKLOADS["coco"], classes=20_000),
+    }.items():
+        peaks = [_in_processes(_peak_of_call, [(workload, call, options.seed)])[0] for call in ("compute", "diagnose")]
+        row(title, *(f"{peak:.0f}" for peak in peaks))
 
 
 def ranks(options: Options) -> None:
@@ -41,15 +50,25 @@ def _in_processes(work: Callable[..., Any], arguments: list[tuple[Any, ...]]) ->
 
 
 def _peak_megabytes(name: str, seed: int) -> float:
+    run = summary if name == "ours" else lambda *data: peers.BOX_PEERS[name](*data, [1, 10, 100])
+    run(*generate(Workload(400, 5, 6, 100), seed))  # so that the code is paged in
+    return _peak(partial(run, *generate(WORKLOADS["coco"], seed)))
+
+
+def _peak_of_call(workload: Workload, call: str, seed: int) -> float:
+    warnings.simplefilter("ignore")
+    getattr(fed(*generate(Workload(400, 5, 6, 100), seed)), call)()
+    metric = fed(*generate(workload, seed), max_detection_thresholds=workload.max_detections)
+    return _peak(lambda: str(getattr(metric, call)()))
+
+
+def _peak(run: Callable[[], Any]) -> float:
     def status(field: str) -> float:
         return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
-    run = summary if name == "ours" else lambda *data: peers.BOX_PEERS[name](*data, [1, 10, 100])
-    run(*generate(Workload(400, 5, 6, 100), seed))  # so that the code is paged in
-    data = generate(WORKLOADS["coco"], seed)
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
     before = status("VmRSS")
-    run(*data)
+    run()
     return status("VmHWM") - before
 
 

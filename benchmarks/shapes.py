@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torchmetrics.detection import MeanAveragePrecision as TorchmetricsMAP
 from torchvision.ops import box_convert
 
@@ -27,7 +28,7 @@ def masks(options: Options) -> None:
     times = race(contestants, options.runs, agree=True)
     times |= race({"torchmetrics": partial(_torchmetrics_masks, preds, target)}, 1)
     state = fed(preds, target, iou_type="segm").metric_state
-    size = sum(part.nbytes for parts in state.values() if isinstance(parts, list) for part in parts)
+    size = sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
     title = f"{MASK_IMAGES} images of 100 dense masks of {MASK_SIZE[0]} x {MASK_SIZE[1]}"
     header(title, "Evaluator", "ms", "Against ours")
     for name, seconds in times.items():

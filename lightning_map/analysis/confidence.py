@@ -49,7 +49,7 @@ class Sweep:
         return steps * (high.clamp(min=1) - low) + low
 
     def counts(self, confidences: Tensor) -> tuple[Tensor, Tensor]:
-        """`[K, Q]` each: the positives and the true positives that score at least each of the ascending `confidences` `[Q]`."""
+        """`[K, Q]` each: how many positives and true positives reach each of the ascending `confidences` `[Q]`."""
         width = confidences.shape[0] + 1
         passed = torch.bucketize(self.score.to(confidences.dtype), confidences, right=True)
         cells = passed.add_(self.class_index, alpha=width).bincount(minlength=self.ground_truth.shape[0] * width)

@@ -104,7 +104,7 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
 
 
 def _best(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
-    """Among the given rows, each detection's highest overlap (-inf if it has none) and the first ground truth that has it."""
+    """Among the given rows, each detection's highest overlap, or -inf, and the first ground truth that has it."""
     pairs, detection = pairs.at(rows), rows_at(detection, rows)
     overlap = pairs.overlap.new_full((detections,), -math.inf).scatter_reduce_(0, detection, pairs.overlap, "amax")
     best = indices_of(pairs.overlap == rows_at(overlap, detection))
@@ -122,8 +122,8 @@ def error_costs(
 ) -> tuple[float, dict[str, float]]:
     """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
 
-    A fix only changes which objects count and which are true positives, just as an area range does. So each fix is scored as
-    one, with the unfixed baseline after them.
+    A fix only changes which objects count and which are true positives, so each is a *lane*, as an area range is
+    elsewhere, with the unfixed baseline after them. Scoring all in one pass nearly halves a small diagnosis.
     """
     fixes = len(ERROR_TYPES) + 1
     every_fix = (1 << fixes) - 1

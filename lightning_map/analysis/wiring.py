@@ -26,7 +26,7 @@ from lightning_map.geometry import Boxes, Pairs
 from lightning_map.inputs.batch import Batch, Rows
 from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.state import State
-from lightning_map.ops import CPU
+from lightning_map.ops import CPU, in_threads
 from lightning_map.results.report import Report
 from lightning_map.results.summary import Summary
 from lightning_map.settings import Settings
@@ -64,8 +64,7 @@ def suggest_fix(
         with np.errstate(all="ignore"):
             if not _is_suspect(state, settings, iou_type, mean_ap):
                 return None
-            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-                hint = _search(state, settings, iou_type, mean_ap, findings)
+        (hint,) = in_threads(lambda name: _search(state, settings, name, mean_ap, findings), [iou_type], CPU)
     except Exception:  # a hint is never worth a result
         return None
     if hint:
@@ -107,6 +106,8 @@ def _is_suspect(state: State, settings: Settings, iou_type: str, mean_ap: float)
     return bool(np.count_nonzero(best > 0.75) < 0.6 * len(best))
 
 
+@np.errstate(all="ignore")
+@torch.autocast("cpu", enabled=False)
 def _search(state: State, settings: Settings, iou_type: str, mean_ap: float, findings: Mapping[str, int]) -> str | None:
     if sum(sum(batch.target.counts) for batch in state.batches) < FEWEST_OBJECTS:
         return None

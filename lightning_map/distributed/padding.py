@@ -86,7 +86,7 @@ def _explain(
 
 
 class _Loader(NamedTuple):
-    """Where a loader's images start, where its padding starts and ends, and how many of those images look unlike copies."""
+    """Where a loader's images start, where its padding starts and ends, and how much of that looks unlike copies."""
 
     start: int
     padding: int

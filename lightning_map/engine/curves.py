@@ -32,7 +32,7 @@ _Read = TypeVar("_Read")
 
 @dataclass(frozen=True)
 class Curves:
-    """The curves of `T` thresholds, `A` area ranges and `K` classes, back to back. Each of the `H` points is a true positive."""
+    """The curves of `T` thresholds, `A` area ranges and `K` classes: `H` true positives, back to back."""
 
     #: `[T, A, K]` each: the true positives, and the true and false positives, in the whole of each curve.
     found: Tensor
@@ -99,7 +99,7 @@ class _Steps:
         tp, fp = ordering.matches.tp[:, word], ordering.matches.fp[:, word]
         outcomes = lanes.by_area(tp).long().add_(lanes.by_area(tp | fp), alpha=1 << _HALF).view(-1)
         step = indices_of(outcomes)
-        #: `[S]`: the thresholds at which each step is a true positive, and in the high half those at which it is a positive.
+        #: `[S]`: the thresholds at which each step is a true positive, and in the high half, a positive.
         self.outcomes = pad(rows_at(outcomes, step), (1, 0))
 
         #: `[S - 1]`: where each real step is in an `[A, N]` grid of places.
@@ -114,7 +114,7 @@ class _Steps:
         self.others_at_class, self.others = (others << _HALF).split([class_cell.shape[0], self.outcomes.shape[0]])
 
     def peaks(self) -> Tensor:
-        """`[S]`: the thresholds at which each step is a true positive, unless the next step is one that follows at once."""
+        """`[S]`: the thresholds at which each step is a true positive, unless another follows at once."""
         adjoins_next = (self.others == self.others.roll(-1)).index_fill_(0, self.before_class, False)
         return self.outcomes.roll(-1).mul_(adjoins_next).bitwise_not_().bitwise_and_(self.outcomes)
 

@@ -83,7 +83,7 @@ class Records:
         return Records(self.detections.filter(found), matches, self.ground_truth.filter(true))
 
     def limited(self, limit: int, lanes: Lanes) -> "Records":
-        """As if matched under a lower maximum number of detections, which changes nothing for the detections within it."""
+        """As if matched under a lower maximum number of detections, which changes nothing for those within it."""
         beyond = self.detections.position >= limit
         detections = replace(self.detections, ignored=self.detections.ignored.masked_fill(beyond, lanes.all_areas))
         matches = self.matches.filter(~rows_at(beyond, indices_of(self.detections.matched)))

@@ -22,7 +22,7 @@ _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30,
 
 
 def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidence, is_stated: bool) -> None:
-    """Renumber `side.label`, and add the names of new classes to the ground truth's. `is_stated` trusts the side's names."""
+    """Renumber `side.label`, and name new classes in the ground truth. `is_stated` trusts the side's names."""
     if not len(side.label):
         return
     used = np.unique(side.label).tolist()

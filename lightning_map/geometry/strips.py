@@ -7,7 +7,6 @@ Runs down the image, as COCO's are, make its run lengths convertible without dec
 dense masks quick to read, and bound noise at four times its bit-packed size.
 """
 
-from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -38,17 +37,16 @@ _PIXELS_PER_ELEMENT = 128  # of a chunk: only occupied rows are worked on, and e
 _SET_BITS = [byte.bit_count() for byte in range(256)]
 
 
-def from_dense(stacks: list[Tensor]) -> Iterator[Ragged]:
+def from_dense(stacks: list[Tensor]) -> list[Ragged]:
     """Encode stacks `[n, H, W]` of one size, type and device, many at a time. Pixels above 0.5 are set."""
-    together: list[Tensor] = []
+    device, pixels = stacks[0].device, 0
+    groups: list[list[Tensor]] = [[]]
     for stack in stacks:
-        if together and sum(map(Tensor.numel, together)) + stack.numel() > _PIXELS_PER_ELEMENT * chunk_size(
-            stack.device
-        ):
-            yield _from_dense(together)
-            together = []
-        together.append(stack)
-    yield _from_dense(together)
+        if pixels and pixels + stack.numel() > _PIXELS_PER_ELEMENT * chunk_size(device):
+            groups, pixels = [*groups, []], 0
+        groups[-1].append(stack)
+        pixels += stack.numel()
+    return list(map(_from_dense, groups))
 
 
 def _from_dense(stacks: list[Tensor]) -> Ragged:

@@ -17,9 +17,8 @@ _PAIRS_PER_DETECTION, _CHUNKS_PER_BLOCK = 32, 4
 
 def blocks_of(state: State, device: torch.device) -> list[tuple[int, State]]:
     """At least one block, each with the position of its first image."""
-    found, true = (
-        np.fromiter(chain.from_iterable(batch[side].counts for batch in state.batches), np.int64) for side in (0, 1)
-    )
+    sides = [batch.preds for batch in state.batches], [batch.target for batch in state.batches]
+    found, true = (np.fromiter(chain.from_iterable(rows.counts for rows in side), np.int64) for side in sides)
     work = np.cumsum(found + true + found * true // _PAIRS_PER_DETECTION)
     total = int(work[-1]) if len(work) else 0
     threads = useful_threads(total, device)

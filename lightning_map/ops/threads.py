@@ -1,6 +1,7 @@
 """Use every core. Torch spreads few of our ops over its own threads, but it frees the GIL while they run."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -9,11 +10,13 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 #: What one more thread costs, in detections' worth of work: about 4 ms, most of it in handing the GIL round.
 THREAD_COST = 50_000
+_FIRST_PROCESS = os.getpid()
 
 
 def useful_threads(work: int, device: torch.device) -> int:
@@ -31,9 +34,10 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item], dev
     The threads end with the call, so that a later `fork` finds none.
     """
     work, threads = torch.inference_mode()(function), min(len(items), _thread_count(device))
-    if threads <= 1:
+    # A forked process inherits OpenMP's pool without its threads, and hangs in it. A new thread has none.
+    if threads <= 1 and not (os.getpid() != _FIRST_PROCESS and _thread_count(device) > 1):
         return list(map(work, items))
-    with ThreadPoolExecutor(threads, initializer=_keep_to_this_thread) as pool:
+    with ThreadPoolExecutor(max(threads, 1), initializer=_keep_to_this_thread) as pool:
         return list(pool.map(work, items))
 
 

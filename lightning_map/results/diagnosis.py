@@ -80,7 +80,7 @@ class Diagnosis(Tabulated):
         ]
 
     def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
-        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and false negatives; `None` gives all."""
+        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and negatives; `None` gives all."""
         order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
         ids, rows = self.image_ids.tolist(), zip(order.tolist(), self.image_counts[order].tolist(), strict=True)
         return [{"image_id": ids[image], "tp": tp, "fp": fp, "fn": fn} for image, (tp, fp, fn) in rows]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. More classes than these are drawn in grey.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C6D31", "#7F7F7F")
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C6D31", "#7F7F7F")
 _MOST_BARS, _BARS_PER_PANEL = 120, 40
 _FALLBACK_FONTS = (
     *("Noto Sans CJK JP", "Noto Sans CJK SC", "Noto Sans CJK KR", "WenQuanYi Zen Hei", "NanumGothic"),
@@ -27,7 +27,8 @@ _FALLBACK_FONTS = (
 
 
 @contextmanager
-def _figure(width: float, height: float) -> Iterator["Figure"]:
+def canvas(width: float, height: float) -> Iterator["Figure"]:
+    """A new figure of that many inches, in the style of all plots."""
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
@@ -66,7 +67,7 @@ def can_draw(text: str) -> bool:
 
 def pr_curves(names: list[str], recall: Tensor, precision: Tensor, ap: Tensor, protocol: Protocol) -> "Figure":
     labels = [f"{number(value)}  {shortened(name, 24)}" for name, value in zip(names, ap.tolist(), strict=True)]
-    with _figure(6.2, 3.8) as figure:
+    with canvas(6.2, 3.8) as figure:
         axes = figure.subplots()
         legend = _lines(axes, _array(recall), _array(precision), labels, f"{number(float(ap.nanmean()))}  mean")
         axes.set(
@@ -88,7 +89,7 @@ def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingP
         "Recall": (_array(curves.recall), best.macro_recall),
         "F1": (_array(curves.f1), best.macro_f1),
     }
-    with _figure(10, 3.2) as figure:
+    with canvas(10, 3.2) as figure:
         for axes, (title, (values, at_best)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
             legend = _lines(axes, confidence, values, [shortened(name, 24) for name in names], "mean")
             axes.axvline(chosen, color="black", linewidth=0.7, linestyle=":")
@@ -106,7 +107,7 @@ def confidence_curves(names: list[str], curves: OperatingPoint, best: OperatingP
 def ap_by_iou(names: list[str], protocol: Protocol, ap: Tensor) -> "Figure":
     thresholds = protocol.iou_thresholds
     order = np.argsort(thresholds)
-    with _figure(6.2, 3.8) as figure:
+    with canvas(6.2, 3.8) as figure:
         axes = figure.subplots()
         labels = [shortened(name, 24) for name in names]
         legend = _lines(axes, np.array(thresholds)[order], _array(ap)[:, order], labels, "mean", marker="o")
@@ -126,7 +127,7 @@ def ap_per_class(names: list[str], ap: Tensor, protocol: Protocol) -> "Figure":
         by_ap = by_ap[:_BARS_PER_PANEL] + by_ap[-_BARS_PER_PANEL:]
     panels = np.array_split(np.array(by_ap, dtype=int), max(1, math.ceil(len(by_ap) / _BARS_PER_PANEL)))
     rows = max(1, len(panels[0]))
-    with _figure(1.4 + 3.6 * len(panels), 1.2 + (0.17 if rows > 12 else 0.3) * rows) as figure:
+    with canvas(1.4 + 3.6 * len(panels), 1.2 + (0.17 if rows > 12 else 0.3) * rows) as figure:
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
             _bars(axes, [shortened(names[i], 24) for i in panel], values[panel], [number(values[i]) for i in panel])
             axes.axvline(mean, color="black", linewidth=0.8, linestyle="--", zorder=0.9)
@@ -137,7 +138,7 @@ def ap_per_class(names: list[str], ap: Tensor, protocol: Protocol) -> "Figure":
 
 def error_costs(costs: dict[str, float], counts: dict[str, int], name: str, baseline: float) -> "Figure":
     values = np.nan_to_num(list(costs.values()))
-    with _figure(5.4, 2.8) as figure:
+    with canvas(5.4, 2.8) as figure:
         axes = figure.subplots()
         _bars(axes, list(costs), values, [f"{number(cost)}  ({counts[kind]:,})" for kind, cost in costs.items()])
         axes.set(xlim=(0, 1.35 * max(values.max(), 0.01)), ylim=(len(costs) - 0.4, -0.6))
@@ -153,7 +154,7 @@ def confusion_matrix(names: list[str], counts: Tensor, column_totals: Tensor, ti
     cells, shares = _array(counts), _array(counts / column_totals.clamp(min=1))
     is_large = len(labels) > 15
     side = 2.2 + (0.19 if is_large else 0.45) * len(labels)
-    with _figure(max(side, 3.6) + 1, max(side, 3.6)) as figure:
+    with canvas(max(side, 3.6) + 1, max(side, 3.6)) as figure:
         axes = figure.subplots()
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for row, column in zip(*cells.nonzero(), strict=True):
@@ -186,8 +187,8 @@ def _lines(
     axes.grid(True)
     if not defined.size:
         return axes.plot([], [], color="black"), ["no ground truth"]
-    if defined.size <= len(_COLOURS):
-        pairs = zip(defined, _COLOURS, strict=False)
+    if defined.size <= len(COLOURS):
+        pairs = zip(defined, COLOURS, strict=False)
         handles = [axes.plot(x, curves[i], color=colour, linewidth=1.2, marker=marker, ms=3)[0] for i, colour in pairs]
         names = [labels[index] for index in defined]
     else:
@@ -208,7 +209,7 @@ def _legend(figure: "Figure", handles: list[Any], labels: list[str], title: str 
 
 
 def _bars(axes: "Axes", labels: list[str], values: np.ndarray, texts: list[str]) -> None:
-    bars = axes.barh(range(len(labels)), values, height=0.7, color=_COLOURS[0])
+    bars = axes.barh(range(len(labels)), values, height=0.7, color=COLOURS[0])
     axes.bar_label(bars, texts, padding=2, fontsize=7.5, bbox={"color": "white", "pad": 0.3})
     axes.set_yticks(range(len(labels)), labels)
     axes.tick_params(axis="y", length=0)

@@ -60,7 +60,8 @@ class Summary:
 
     def result(self, device: torch.device) -> dict[str, Any]:
         """float32 tensors with -1 where undefined. Without `class_metrics`, the per-class keys hold one placeholder."""
-        scoring, result = self._evaluation.scoring, {}
+        scoring = self._evaluation.scoring
+        result: dict[str, Any] = {}
 
         def published(values: Tensor) -> Tensor:
             return moved(values.nan_to_num(-1.0).float(), device)

@@ -1,6 +1,7 @@
 """What a GPU needs, shown on whatever device there is."""
 
 import contextlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_map import MeanAveragePrecision
+from lightning_map.ops import devices
 from tests.support.scenes import (
     assert_identical,
     computed,
@@ -20,6 +22,7 @@ from tests.support.scenes import (
     tied_scene,
     to_device,
 )
+from tests.support.simulated_device import recording
 
 
 def scene_with_ids(seed):
@@ -133,8 +136,9 @@ class NoMeta(TorchDispatchMode):
         return result
 
 
-def test_no_tensor_is_made_on_the_default_device(case, device):
+def test_no_tensor_is_made_on_the_default_device(case, accelerator):
     preds, target, arguments = case
+    device = torch.empty(0, device=accelerator).device
     metric = MeanAveragePrecision(extended_summary=True, **arguments).to(device)
     preds, target = to_device(preds, device), to_device(target, device)
     with torch.device("meta"), NoMeta():
@@ -142,3 +146,52 @@ def test_no_tensor_is_made_on_the_default_device(case, device):
         result = quietly(metric.compute)
         everything(metric)
     assert {value.device for value in result.values() if isinstance(value, torch.Tensor)} == {device}
+
+
+# `op_db` leaves out the ops that only make or copy tensors, and has some under other names.
+NOT_IN_THE_TABLE = {"_to_copy", "copy", "detach", "lift_fresh", "scalar_tensor"}
+TABLE_NAMES = {
+    "__lshift__": "bitwise_left_shift",
+    "__rshift__": "bitwise_right_shift",
+    "_unique2": "unique",
+    "index": "__getitem__",
+    "segment_reduce": "_segment_reduce",
+    "threshold": "nn.functional.threshold",
+}
+
+
+def test_every_op_has_a_cuda_kernel_for_its_dtype(sim):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    supported = defaultdict(set)
+    for info in op_db:
+        for name in (info.name, info.aten_name, *(alias.name for alias in info.aliases)):
+            supported[name] |= set(info.dtypesIfCUDA)
+    with recording() as record:
+        for scene, arguments in CASES.values():
+            metric = filled(*scene(1), sim, extended_summary=True, **arguments)
+            quietly(metric.compute)
+            everything(metric)
+    used = {
+        (launch.op.rstrip("_") if launch.op[:2] != "__" else launch.op, launch.dtypes[0])
+        for launch in record.launches
+        if launch.dtypes
+    }
+    assert len(used) > 150
+    supported["cumsum"].add(torch.bool)  # which is promoted to int64 first
+    lacking = {(op, dtype) for op, dtype in used if dtype not in supported[TABLE_NAMES.get(op, op)]}
+    assert not {(op, dtype) for op, dtype in lacking if op not in NOT_IN_THE_TABLE}
+
+
+def test_a_device_without_float64_computes_on_the_cpu(sim, monkeypatch):
+    preds, target = tied_scene(0)
+    preds[1] = preds[1] | {"scores": preds[1]["scores"].half()}  # joining this with float32 takes float64
+    monkeypatch.setattr(devices, "has_float64", lambda device: device != sim)
+    with recording() as record:
+        metric = filled(preds, target, sim, batch=1, extended_summary=True)
+        result = quietly(metric.compute)
+        everything(metric)
+    assert not any(torch.float64 in launch.dtypes for launch in record.launches)
+    assert (result["map"].device, result["precision"].device.type) == (sim, "cpu")
+    assert result["map"].item() == computed(preds, target)["map"]

@@ -1,7 +1,9 @@
 """Blocks of images and shares of classes, on any number of threads, change nothing."""
 
 import contextlib
-import multiprocessing
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from lightning_map import MeanAveragePrecision
 from lightning_map.inputs import blocks
 from lightning_map.ops import CPU, in_threads
+from tests.support.paths import ROOT
 from tests.support.ranks import with_warnings
 from tests.support.scenes import (
     assert_identical,
@@ -100,14 +103,22 @@ def test_no_setting_changes_and_no_thread_is_left():
     assert threading.active_count() == running
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
+FORKS = """
+import faulthandler, os, torch
+from tests.support.scenes import filled, tied_scene
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()  # starts OpenMP's pool
+metric = filled(*tied_scene(0))
+expected = metric.compute()["map"]
+if not os.fork():
+    faulthandler.dump_traceback_later(30, exit=True)
+    os._exit(int(metric.compute()["map"] != expected))
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_compute():
-    metric, context = filled(*tied_scene(0)), multiprocessing.get_context("fork")
-    value = context.Value("d")
-    with threads(2):
-        expected = metric.compute()["map"].item()
-        child = context.Process(target=lambda: setattr(value, "value", metric.compute()["map"].item()), daemon=True)
-        child.start()
-        child.join(60)
-    assert value.value == expected
+    """In a process of its own, as one that has registered the simulated device cannot fork."""
+    assert subprocess.run([sys.executable, "-c", FORKS], cwd=ROOT).returncode == 0

@@ -334,7 +334,7 @@ def test_malformed_xml_is_named(content, message, tmp_path):
 
 def test_other_refusals(tmp_path, monkeypatch):
     truth, predictions = saved.coco(tmp_path / "truth.json"), saved.results(tmp_path / "found.json")
-    refused(predictions, truth, "Truths come first")
+    refused(predictions, truth, "It comes first")
     refused(tmp_path / "absent", predictions, "does not exist")
     refused(truth, predictions, "missing required field `segmentation`", iou_type="segm")
     refused(truth, predictions, "device 'abacus' cannot be used", device="abacus")

@@ -78,6 +78,12 @@ CASES = {
         {("lvis",): (0, 0, 1)},
     ),
     "an inverted box": (lambda p: counts(p, [[400, 300, 300, 400]], [SQUARE]), MISSED, {("coco", "lvis"): (0, 0, 1)}),
+    "a huge box": (
+        lambda p: counts(p, [[0, 0, 2e5, 2e5]], [[0, 0, 2e5, 2e5]]),
+        FOUND,
+        {("coco", "lvis"): (0, 0, 0)},
+    ),
+    "just over 0.5": (lambda p: counts(p, [[0, 0, 100, 50 + 1e-8]], [SQUARE]), FOUND, {}),
     "thresholds": (lambda p: len(report(p, *ranking(1, [True])).iou_thresholds), 10, {(*VOC, "dota"): 1}),
     "six of ten found": (
         lambda p: average_precision(p, 10, [True] * 6),

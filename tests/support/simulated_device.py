@@ -61,6 +61,7 @@ def simulated_device():
         factories.impl(op, partial(_call, op), "PrivateUse1")
     autocast = torch.library.Library("_", "IMPL")
     autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    torch.serialization.add_safe_globals([_from_host])
     _libraries.extend([fallback, factories, autocast])  # their kernels go when they do
     return torch.device("sim", 0)
 
