@@ -64,7 +64,12 @@ def suggest_fix(
         with np.errstate(all="ignore"):
             if not _is_suspect(state, settings, iou_type, mean_ap):
                 return None
-        (hint,) = in_threads(lambda name: _search(state, settings, name, mean_ap, findings), [iou_type], CPU)
+
+        def search(name: str) -> str | None:
+            with np.errstate(all="ignore"), torch.autocast("cpu", enabled=False):
+                return _search(state, settings, name, mean_ap, findings)
+
+        (hint,) = in_threads(search, [iou_type], CPU)
     except Exception:  # a hint is never worth a result
         return None
     if hint:
@@ -106,8 +111,6 @@ def _is_suspect(state: State, settings: Settings, iou_type: str, mean_ap: float)
     return bool(np.count_nonzero(best > 0.75) < 0.6 * len(best))
 
 
-@np.errstate(all="ignore")
-@torch.autocast("cpu", enabled=False)
 def _search(state: State, settings: Settings, iou_type: str, mean_ap: float, findings: Mapping[str, int]) -> str | None:
     if sum(sum(batch.target.counts) for batch in state.batches) < FEWEST_OBJECTS:
         return None

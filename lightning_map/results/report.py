@@ -1,6 +1,7 @@
 """`Report`: everything that can be read from one evaluation."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -35,6 +36,9 @@ from lightning_map.results.uncertainty import (
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+#: Labels or class names.
+Classes = Iterable[int | str] | int | str
 
 MOST_ROWS = 100
 _CSV_COLUMNS = (
@@ -229,22 +233,45 @@ class Report(Tabulated):
             Path(path).write_text(text, encoding="utf-8-sig", newline="")  # Excel needs the mark to read UTF-8
         return text
 
-    def plot_pr_curves(self, iou: float | None = None) -> "Figure":
-        """Precision against recall, for each class and their mean."""
-        curves, index = self.pr_curves(iou), self._threshold(iou)
-        ap = self.average_precision[:, index]
-        return plots.pr_curves(self.class_names, curves.recall, curves.precision, ap, self._at(iou))
+    def plot_pr_curves(self, iou: float | None = None, classes: Classes | None = None) -> "Figure":
+        """Precision against recall, for each class and their mean.
 
-    def plot_confidence_curves(self, iou: float | None = None) -> "Figure":
+        In this and the other plots, `classes` are the labels or names to pick out: by default, the commonest.
+        """
+        curves, ap = self.pr_curves(iou), self.average_precision[:, self._threshold(iou)]
+        return plots.pr_curves(self._legend(classes), curves.recall, curves.precision, ap, self._at(iou))
+
+    def plot_confidence_curves(self, iou: float | None = None, classes: Classes | None = None) -> "Figure":
         """Precision, recall and F1 against confidence, with the best threshold marked."""
         curves, best = self.confidence_curves(iou=iou), self.operating_point(iou=iou)
-        return plots.confidence_curves(self.class_names, curves, best, self._at(iou))
+        return plots.confidence_curves(self._legend(classes), curves, best, self._at(iou))
 
-    def plot_ap_per_class(self) -> "Figure":
-        return plots.ap_per_class(self.class_names, self.average_precision.mean(1), self._rules)
+    def plot_ap_per_class(self, classes: Classes | None = None) -> "Figure":
+        """A bar for each of the `classes`, with its number of objects; by default, the best and the worst."""
+        shown = None if classes is None else list(self._legend(classes))
+        ap = self.average_precision.mean(1)
+        return plots.ap_per_class(self.class_names, ap, self.instances.tolist(), shown, self._rules)
 
-    def plot_ap_by_iou(self) -> "Figure":
-        return plots.ap_by_iou(self.class_names, self._rules, self.average_precision)
+    def plot_ap_by_iou(self, classes: Classes | None = None) -> "Figure":
+        return plots.ap_by_iou(self._legend(classes), self._rules, self.average_precision)
+
+    def _legend(self, classes: Classes | None) -> dict[int, str]:
+        """The names of the classes to pick out, by their index."""
+        if classes is None:
+            counts = self.instances.tolist()
+            commonest = sorted((index for index, count in enumerate(counts) if count), key=lambda i: -counts[i])
+            indices = sorted(commonest[: len(plots.COLOURS)])
+        else:
+            indices = list(map(self._index_of, [classes] if isinstance(classes, (int, str)) else classes))
+        return {index: self.class_names[index] for index in indices}
+
+    def _index_of(self, label: int | str) -> int:
+        """Where a class is in `classes`, given its label or its name."""
+        known: list[Any] = self.class_names if isinstance(label, str) else self.classes.tolist()
+        if known.count(label) != 1:
+            problem = "Several classes have" if label in known else "No object has"
+            raise ValueError(f"{problem} the {'name' if isinstance(label, str) else 'label'} {label!r}")
+        return known.index(label)
 
     @cached_property
     def _scores(self) -> Scores:
