@@ -27,11 +27,11 @@ class TextTable:
     def text(self) -> str:
         cells = [list(self.header), *([_shown(cell) for cell in row] for row in self.rows)]
         full = [row for row in cells if len(row) > 1]
-        widths = [max(_width(row[column]) for row in full) for column in range(len(self.header))]
+        widths = [max(display_width(row[column]) for row in full) for column in range(len(self.header))]
         is_text = self._text_columns()
 
         def line(row: list[str]) -> str:
-            gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
+            gaps = [" " * (width - display_width(cell)) for cell, width in zip(row, widths, strict=False)]
             return "  ".join(
                 c + gap if left else gap + c for c, gap, left in zip(row, gaps, is_text, strict=False)
             ).rstrip()
@@ -81,10 +81,10 @@ def printable(name: str) -> str:
 
 def shortened(name: str, width: int = _WIDEST_NAME) -> str:
     name = printable(name)
-    if _width(name) <= width:
+    if display_width(name) <= width:
         return name
     name = name[:width]
-    while _width(name) >= width:
+    while display_width(name) >= width:
         name = name[:-1]
     return name + "…"
 
@@ -115,7 +115,7 @@ def _shown(cell: Cell) -> str:
     return number(cell) if isinstance(cell, float) else str(cell)
 
 
-def _width(text: str) -> int:
+def display_width(text: str) -> int:
     """Terminal columns: two for a Chinese or Korean character, none for an accent."""
     if text.isascii():
         return len(text)

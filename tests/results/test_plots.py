@@ -83,10 +83,16 @@ def test_empty_sides_still_draw(case):
 def test_many_classes_fit_on_a_page():
     metric = one_box_for_each([f"class {label}" for label in range(1203)])
     report = metric.report()
-    assert [text.get_text() for text in report.plot_pr_curves().legends[0].texts] == [
-        "each of 1,203 classes",
-        "1.000  mean",
-    ]
+
+    def legend(**arguments):
+        return [text.get_text() for text in report.plot_pr_curves(**arguments).legends[0].texts]
+
+    assert legend()[-3:] == ["1.000  class 7", "1.000  mean", "1,195 other classes"]
+    assert legend(classes=["class 900", 3])[:2] == ["1.000  class 900", "1.000  class 3"]
+    bars = report.plot_ap_per_class(classes=range(50))
+    assert [text.get_text() for axes in bars.axes for text in axes.texts] == ["1.000 (1)"] * 50
+    with pytest.raises(ValueError, match="No object has the name 'unicorn'"):
+        report.plot_ap_by_iou(classes="unicorn")
     for figure in (report.plot_ap_per_class(), metric.diagnose().plot_confusion_matrix()):
         assert figure.get_size_inches().max() < 12
         assert "of 1,203" in figure.get_suptitle() + figure.axes[0].get_title()
