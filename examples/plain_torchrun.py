@@ -18,7 +18,7 @@ from lightning_map import MeanAveragePrecision
 
 
 class ShapesWithIds(Shapes):
-    """`DistributedSampler` repeats images to even out the ranks. With an `image_id`, each counts once."""
+    """An `image_id` names each image in the results, and here it also seeds the stand-in for a model."""
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         image, target = super().__getitem__(index)

@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("annotations", type=Path, help="the COCO annotation file")
     parser.add_argument("--model", default="facebook/detr-resnet-50", help="a Hugging Face name, or a folder")
     parser.add_argument("--limit", type=int, help="use only the first LIMIT images")
+    parser.add_argument("--devices", type=int, default=1, help="more than one validates with DDP")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*does not have many workers")
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of an API that newer torch deprecates
@@ -91,10 +92,10 @@ def main() -> None:
     dataset = CocoForDetr(args.images, args.annotations, args.model, args.limit)
     detr = Detr(args.model, dataset.class_names)
     # One image at a time: padding images to a common size changes what DETR detects.
-    Trainer(devices=1, logger=False, enable_checkpointing=False).validate(
-        detr, DataLoader(dataset, batch_size=None), verbose=False
-    )
-    print(detr.report)
+    trainer = Trainer(devices=args.devices, logger=False, enable_checkpointing=False)
+    trainer.validate(detr, DataLoader(dataset, batch_size=None), verbose=False)
+    if trainer.is_global_zero:
+        print(detr.report)
 
 
 if __name__ == "__main__":
