@@ -28,7 +28,7 @@ class TextTable:
         cells = [list(self.header), *([_shown(cell) for cell in row] for row in self.rows)]
         full = [row for row in cells if len(row) > 1]
         widths = [max(display_width(row[column]) for row in full) for column in range(len(self.header))]
-        is_text = self._text_columns()
+        is_text = self.text_columns()
 
         def line(row: list[str]) -> str:
             gaps = [" " * (width - display_width(cell)) for cell, width in zip(row, widths, strict=False)]
@@ -39,7 +39,7 @@ class TextTable:
         return "\n".join([self.title, *map(line, cells), *self.notes])
 
     def html(self) -> str:
-        aligns = ["left" if is_text else "right" for is_text in self._text_columns()]
+        aligns = ["left" if is_text else "right" for is_text in self.text_columns()]
 
         def line(tag: str, row: Sequence[Cell]) -> str:
             span = f' colspan="{len(aligns)}"' if len(row) == 1 else ""
@@ -52,7 +52,7 @@ class TextTable:
         content = f"<p><b>{html.escape(self.title)}</b></p>{table}<p>{notes}</p>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'  # or Jupyter would typeset `$x$`
 
-    def _text_columns(self) -> list[bool]:
+    def text_columns(self) -> list[bool]:
         first = self.rows[0] if self.rows else self.header
         return [isinstance(cell, str) for cell in first]
 

@@ -1,0 +1,1 @@
+"""One HTML file that shows a whole evaluation, and needs no network."""
