@@ -20,6 +20,7 @@ from lightning_map.inputs.blocks import blocks_of
 from lightning_map.inputs.image_ids import as_array
 from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.inputs.state import Share, State, check_complete
+from lightning_map.inputs.tags import Tags, join_tags, listed_tags, tags_at
 from lightning_map.ops import in_threads, moved, offsets, owners, ranges, rows_at, run_lengths
 from lightning_map.settings import Settings
 
@@ -45,13 +46,19 @@ class Merged(Generic[_Tables]):
     #: `[images]`: the id of each image, or its position where ids do not identify the images.
     image_ids: np.ndarray
     findings: Counter[str]
+    #: Empty unless they were asked for.
+    tags: Tags
 
 
 def on_all_ranks(
-    job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str], purpose: str
+    job: Job,
+    work: Callable[[dict[str, Geometry]], _Tables],
+    iou_types: list[str],
+    purpose: str,
+    with_tags: bool = False,
 ) -> Merged[_Tables]:
     """`work` gets this rank's geometry of each of the `iou_types`. All ranks must have the same `purpose`."""
-    settings, shard = job.settings, _Shard(job, work, iou_types)
+    settings, shard = job.settings, _Shard(job, work, iou_types, with_tags)
     with torch.no_grad(), torch.autocast(job.device.type, enabled=False):
         if job.exchange is not None:
             rules = settings.scoring.protocols, settings.shape_options.keypoint_sigmas, settings.average
@@ -61,13 +68,18 @@ def on_all_ranks(
         message, ids = shard.evaluate(), shard.ids
         if len(ids) in (0, message["images"]) and ids.dtype != object and (ids[1:] > ids[:-1]).all():
             check_complete(job.state.shares)
-            return Merged(shard.tables, ids if len(ids) else np.arange(message["images"]), shard.findings)
+            positions = np.arange(message["images"])
+            return Merged(
+                shard.tables, ids if len(ids) else positions, shard.findings, tags_at(message["tags"], positions)
+            )
         return _merged(shard.tables, [message], shard.tensors())
 
 
 class _Shard(Generic[_Tables]):
-    def __init__(self, job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str]) -> None:
-        self.job, self.work, self.iou_types = job, work, iou_types
+    def __init__(
+        self, job: Job, work: Callable[[dict[str, Geometry]], _Tables], iou_types: list[str], with_tags: bool
+    ) -> None:
+        self.job, self.work, self.iou_types, self.with_tags = job, work, iou_types, with_tags
         self.images = job.state.image_count
 
     def evaluate(self) -> dict[str, Any]:
@@ -83,7 +95,7 @@ class _Shard(Generic[_Tables]):
             if len(tables) > 1
             else _tables_in(tables[0])
         )
-        self.tables: _Tables = _rebuilt(tables[0], lambda _: next(joined))
+        self.tables: _Tables = rebuilt(tables[0], lambda _: next(joined))
         self.findings = sum(findings, Counter[str]())
         return {
             "images": self.images,
@@ -91,6 +103,7 @@ class _Shard(Generic[_Tables]):
             "padding": job.padding,
             "shares": list(job.state.shares),
             "findings": self.findings,
+            "tags": job.state.tags() if self.with_tags else {},
         }
 
     def tensors(self) -> list[Tensor]:
@@ -111,7 +124,7 @@ class _Shard(Generic[_Tables]):
         }
         tables = self.work(geometries)
         if first:
-            tables = _rebuilt(tables, lambda table: replace(table, image=table.image + first))
+            tables = rebuilt(tables, lambda table: replace(table, image=table.image + first))
         kinds = (fingerprints.ground_truth_hashes, fingerprints.prediction_summaries) if self._may_repeat else ()
         return tables, [kind(geometries[self.iou_types[0]]) for kind in kinds], instances.counted_findings()
 
@@ -138,7 +151,8 @@ def _merged(own: _Tables, messages: list[dict[str, Any]], tensors: list[Tensor])
         rows = ranges(rows_at(offsets(lengths), kept), kept_lengths.long())
         return type(table)(owners(kept_lengths, rows.shape[0]), *(rows_at(column, rows) for column in others))
 
-    return Merged(_rebuilt(own, reordered), order.ids, findings)
+    tags = listed_tags(join_tags([message["tags"] for message in messages], counts))
+    return Merged(rebuilt(own, reordered), order.ids, findings, tags_at(tags, order.kept))
 
 
 def _tables_in(tree: Any) -> Iterator[ImageRows]:
@@ -149,9 +163,10 @@ def _tables_in(tree: Any) -> Iterator[ImageRows]:
             yield from _tables_in(child)
 
 
-def _rebuilt(tree: Any, new_table: Callable[[ImageRows], ImageRows]) -> Any:
+def rebuilt(tree: Any, new_table: Callable[[ImageRows], ImageRows]) -> Any:
+    """Dicts and dataclasses of tables, with each table replaced."""
     if isinstance(tree, ImageRows):
         return new_table(tree)
     if isinstance(tree, dict):
-        return {name: _rebuilt(child, new_table) for name, child in tree.items()}
-    return replace(tree, **_rebuilt(vars(tree), new_table))
+        return {name: rebuilt(child, new_table) for name, child in tree.items()}
+    return replace(tree, **rebuilt(vars(tree), new_table))

@@ -12,20 +12,28 @@ from lightning_map.engine.groups import Groups
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.matching import Claimed, match
 from lightning_map.engine.pairs import Edges, find_edges
-from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
+from lightning_map.engine.records import (
+    MATCHED,
+    DetectionRecords,
+    GroundTruthRecords,
+    MatchRecords,
+    Records,
+    TruePositives,
+)
 from lightning_map.geometry import Geometry
 from lightning_map.inputs.instances import Objects
-from lightning_map.ops import Table, count_before, indices_of, mask_of, rows_at
+from lightning_map.ops import Table, count_before, indices_of, mask_of, order_by, rows_at
 from lightning_map.protocols import Protocol
 
 
 @dataclass(frozen=True)
 class Matches(Table):
-    """A detection, a ground truth, and the words `[n, W]` of the lanes in which they match."""
+    """A detection, a ground truth, the words `[n, W]` of the lanes in which they match, and their overlap."""
 
     detection: Tensor
     gt: Tensor
     lanes: Tensor
+    overlap: Tensor
 
 
 class Assignment:
@@ -83,7 +91,8 @@ class Assignment:
         claimed = Claimed(self.gt_ignored, self.reusable, groups.gt_start)
         edges, lanes = match(edges, self.lanes, claimed, groups.detection.shape[0])
         won = indices_of(lanes.amax(1))
-        return Matches(rows_at(groups.detection, rows_at(edges.row, won)), rows_at(edges.gt, won), rows_at(lanes, won))
+        edges = edges.at(won)
+        return Matches(rows_at(groups.detection, edges.row), edges.gt, rows_at(lanes, won), edges.overlap)
 
     def records(self, matches: Matches) -> Records:
         """What the curves need of the matches."""
@@ -103,6 +112,16 @@ class Assignment:
             DetectionRecords(found.image, self.labels_of(found), found.score, self.groups.position, ignored),
             MatchRecords(rows_at(found.image, matched), tp, fp),
             GroundTruthRecords(true.image, self.labels_of(true), self.gt_ignored),
+        )
+
+    def true_positives(self, matches: Matches) -> TruePositives:
+        """What calibration and LRP need of the matches."""
+        found = self.instances.detections
+        in_lane = self.lanes.holds(matches.lanes, self.protocol.iou_index(0.5) or 0, 0)
+        rows = indices_of(in_lane & (rows_at(self.gt_ignored, matches.gt) & 1 == 0))
+        rows = rows_at(rows, order_by(rows_at(matches.detection, rows), len(found)))
+        return TruePositives(
+            rows_at(found.image, rows_at(matches.detection, rows)), rows_at(matches.overlap, rows).float()
         )
 
     def labels_of(self, objects: Objects) -> Tensor:

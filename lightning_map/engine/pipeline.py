@@ -12,9 +12,10 @@ from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.overlaps import Overlaps
-from lightning_map.engine.records import Records
+from lightning_map.engine.records import Records, TruePositives
 from lightning_map.geometry import Geometry
 from lightning_map.inputs.instances import ImageRows
+from lightning_map.inputs.tags import Tags
 from lightning_map.protocols.base import SIZES
 from lightning_map.settings import Scoring, Settings
 
@@ -37,6 +38,8 @@ class Tables:
     pooled: dict[str, Records] = field(default_factory=dict)
     overlaps: dict[str, Overlaps] = field(default_factory=dict)
     checksums: dict[str, Checksums] = field(default_factory=dict)
+    #: Of `by_class`, unless shapes match by distance.
+    true_positives: dict[str, TruePositives] = field(default_factory=dict)
 
     @property
     def headline(self) -> dict[str, Records]:
@@ -53,30 +56,37 @@ class Evaluation:
     image_ids: np.ndarray
     tables: Tables
     findings: Counter[str]
+    tags: Tags = field(default_factory=dict)
 
 
 def evaluate(job: Job, for_report: bool = True) -> Evaluation:
     """Each rank matches its own images; then all share the records, and put them in one order."""
     settings = job.settings
     # Other ranks may be making a report, and all must send the same tables.
-    with_checksums = for_report or job.exchange is not None
+    for_report = for_report or job.exchange is not None
     merged = on_all_ranks(
-        job, lambda geometries: _match(geometries, settings, with_checksums), list(settings.geometries), "evaluate"
+        job,
+        lambda geometries: _match(geometries, settings, for_report),
+        list(settings.geometries),
+        "evaluate",
+        for_report,
     )
     tables = _without_meaningless_sizes(merged.tables, settings, merged.findings)
-    return Evaluation(settings.scoring, merged.image_ids, tables, merged.findings)
+    return Evaluation(settings.scoring, merged.image_ids, tables, merged.findings, merged.tags)
 
 
-def _match(geometries: dict[str, Geometry], settings: Settings, with_checksums: bool) -> Tables:
+def _match(geometries: dict[str, Geometry], settings: Settings, for_report: bool) -> Tables:
     tables = Tables()
     for iou_type, geometry in geometries.items():
         for pooled in (False, True) if settings.average == "micro" else (False,):
             assignment = Assignment(geometry, geometry.protocol, pooled, complete=settings.extended_summary)
             matches = assignment.match()
             (tables.pooled if pooled else tables.by_class)[iou_type] = assignment.records(matches)
+            if for_report and not pooled and not geometry.protocol.by_distance:
+                tables.true_positives[iou_type] = assignment.true_positives(matches)
         if settings.extended_summary:
             tables.overlaps[iou_type] = Overlaps.of(assignment)
-        if with_checksums:
+        if for_report:
             values = ground_truth_checksums(geometry)
             images = torch.arange(values.shape[0], dtype=torch.int32, device=values.device)
             tables.checksums[iou_type] = Checksums(images, values)

@@ -47,6 +47,14 @@ class GroundTruthRecords(ImageRows):
 
 
 @dataclass(frozen=True)
+class TruePositives(ImageRows):
+    """One row for each true positive over all sizes, at the protocol's main threshold."""
+
+    #: float32
+    iou: Tensor
+
+
+@dataclass(frozen=True)
 class Records:
     detections: DetectionRecords
     matches: MatchRecords

@@ -13,6 +13,7 @@ from lightning_map.inputs.fields import Field, Layout
 from lightning_map.inputs.foreign import as_mapping
 from lightning_map.inputs.image_ids import BatchIds, join_ids, read_ids
 from lightning_map.inputs.sides import Images, PerImage, Side, WholeBatch, filled
+from lightning_map.inputs.tags import BatchTags, join_tags, read_tags
 from lightning_map.ops import CPU, constant, indices_of, moved
 
 #: Marks the real rows of a whole batch.
@@ -51,6 +52,7 @@ class Batch(NamedTuple):
     #: The fields that have a row for each image.
     images: dict[str, Column]
     image_ids: BatchIds
+    tags: BatchTags | None = None
 
     @property
     def image_count(self) -> int:
@@ -62,7 +64,7 @@ class Batch(NamedTuple):
         return cast(Tensor, self.preds.columns["scores"]).device
 
     def between(self, first: int, end: int) -> "Batch":
-        """The images `first:end`, without their ids."""
+        """The images `first:end`, without their ids and tags."""
         images = {key: column_between(column, first, end) for key, column in self.images.items()}
         return Batch(self.preds.between(first, end), self.target.between(first, end), images, [])
 
@@ -72,7 +74,8 @@ class Batch(NamedTuple):
 
         preds, target = (Rows(rows.counts, on_device(rows.columns)) for rows in (self.preds, self.target))
         ids = moved(self.image_ids, device) if isinstance(self.image_ids, Tensor) else self.image_ids
-        return Batch(preds, target, on_device(self.images), ids)
+        tags = self.tags and {k: moved(v, device) if isinstance(v, Tensor) else v for k, v in self.tags.items()}
+        return Batch(preds, target, on_device(self.images), ids, tags)
 
 
 def read_batch(preds: Images, target: Images, layout: Layout) -> Batch:
@@ -86,18 +89,20 @@ def read_batch(preds: Images, target: Images, layout: Layout) -> Batch:
         _rows(layout.target, true, found),
         _columns(layout.image, true, found),
         read_ids(true),
+        read_tags(true),
     )
 
 
 def join_batches(batches: Sequence[Batch], layout: Layout) -> Batch:
     if len(batches) <= 1:
         return batches[0] if batches else read_batch([], [], layout)
-    preds, target, images, ids = zip(*batches, strict=True)
+    preds, target, images, ids, tags = zip(*batches, strict=True)
     return Batch(
         _join_rows(preds, layout.preds),
         _join_rows(target, layout.target),
         {key: join_column([columns[key] for columns in images]) for key in layout.image},
         join_ids(ids),
+        join_tags(tags, [batch.image_count for batch in batches]) if any(tags) else None,
     )
 
 

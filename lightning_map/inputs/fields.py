@@ -87,7 +87,7 @@ class Layout:
     @cached_property
     def image_keys(self) -> frozenset[str]:
         """All that a target may have if it is to stand for an image without objects."""
-        return frozenset({"image_id", "neg_category_ids", "not_exhaustive_category_ids", *self.image})
+        return frozenset({"image_id", "tags", "neg_category_ids", "not_exhaustive_category_ids", *self.image})
 
     def covers(self, other: "Layout") -> bool:
         """Whether batches that were read for this layout have all that the `other` needs."""

@@ -24,7 +24,7 @@ def read_ids(target: Side) -> BatchIds:
         return ids.flatten().to(torch.int64, copy=True) if _are_integers(ids, len(ids)) else []
     if all(isinstance(value, Tensor) and _are_integers(value, 1) for value in ids):
         return join([value if value.ndim == 1 else value.reshape(1) for value in ids]).long()
-    return [plain for plain in map(_plain, ids) if plain is not None]
+    return [plain for plain in map(plain_id, ids) if plain is not None]
 
 
 def join_ids(parts: Sequence[BatchIds]) -> BatchIds:
@@ -48,16 +48,21 @@ def shown_ids(ids: np.ndarray, device: torch.device) -> Tensor | np.ndarray:
     return ids if ids.dtype == object else moved(torch.from_numpy(ids), device)
 
 
+def some_ids(ids: Sequence[object], most: int = 5) -> str:
+    """The first few, for a message."""
+    return f"[{', '.join([*map(repr, ids[:most]), *['…'] * (len(ids) > most)])}]"
+
+
 def _are_integers(ids: Tensor, count: int) -> bool:
     return ids.numel() == count and not ids.is_floating_point()
 
 
-def _plain(value: object) -> int | str | None:
+def plain_id(value: object) -> int | str | None:
     """One integer or string, bare or alone in a tensor, an array or a list; `None` for anything else."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, (list, tuple)) and len(value) == 1:
-        return _plain(value[0])
+        return plain_id(value[0])
     if isinstance(value, PurePath):
         return str(value)
     return int(value) if isinstance(value, int) else str(value) if isinstance(value, str) else None

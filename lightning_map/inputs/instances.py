@@ -60,7 +60,9 @@ class Instances:
     """The joined batches. `findings` counts what the user should be warned of, and `name_of` names an image."""
 
     def __init__(self, state: State, device: torch.device, name_of: Callable[[int], str] = "image {}".format) -> None:
-        batch, layout = join_batches(state.batches, state.layout).to(device), state.layout
+        # Tags play no part in matching, and joining them could mean a wait.
+        batches = [batch._replace(tags=None) if batch.tags else batch for batch in state.batches]
+        batch, layout = join_batches(batches, state.layout).to(device), state.layout
         self.device = device
         self.findings: Counter[str] = Counter()
         self._uncounted: dict[str, Tensor] = {}

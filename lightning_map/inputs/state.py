@@ -11,6 +11,7 @@ from lightning_map.inputs.batch import VALID, Batch, join_batches
 from lightning_map.inputs.columns import join
 from lightning_map.inputs.fields import Layout
 from lightning_map.inputs.image_ids import as_array, join_ids
+from lightning_map.inputs.tags import Tags, join_tags, listed_tags
 from lightning_map.ops import chunk_size
 
 _TINY_ROWS = 1000
@@ -45,6 +46,10 @@ class State:
     def image_ids(self) -> np.ndarray:
         """Of the images that have one."""
         return as_array(join_ids([batch.image_ids for batch in self.batches]))
+
+    def tags(self) -> Tags:
+        parts = [batch.tags for batch in self.batches]
+        return listed_tags(join_tags(parts, [batch.image_count for batch in self.batches])) if any(parts) else {}
 
     def append(self, batch: Batch) -> None:
         self.batches.append(batch)

@@ -1,7 +1,8 @@
 """A state as plain data, which is what a `state_dict` and a pickled metric hold.
 
 Each column is a list with one entry for each batch, under a name such as `pred_boxes`. `header` has the format version
-and the settings that give the columns their meaning. Version 1 had no header.
+and the settings that give the columns their meaning. Version 1 had no header. `tags` is there only if
+some batch has any.
 """
 
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,8 @@ def to_stored(state: State) -> dict[str, Any]:
                 entries[prefix + key] = column
         for name, parts in columns.items():
             parts.append(batch.image_ids if name == "image_id" else entries.get(name, EMPTY))
+    if any(batch.tags for batch in state.batches):
+        columns["tags"] = [dict(batch.tags or {}) for batch in state.batches]
     header = {
         "format_version": FORMAT_VERSION,
         "box_format": _box_format(state.layout),
@@ -56,7 +59,7 @@ def from_stored(stored: Mapping[str, Any], layout: Layout) -> State:
     if header.get("format_version", 1) > FORMAT_VERSION:
         raise ValueError(f"The state has format version {header['format_version']}; upgrade lightning_map to read it")
     columns = stored if header else _from_version_1(stored, layout)
-    names = set(_column_names(layout))
+    names = set(_column_names(layout)) | {"tags"}.intersection(header.get("columns", ()))
     if not names <= set(columns) or not names.issuperset(header.get("columns", ())):
         raise ValueError("The state is from another `iou_type` or `protocol`")
     if columns["counts"] and header.get("box_format") not in (None, _box_format(layout)):
@@ -100,7 +103,9 @@ def _batch(entries: dict[str, Any], layout: Layout) -> Batch:
                     raise ValueError(f"The state has {field.key!r} of shape {shapes}")
                 groups[-1][field.key] = entries[name]
     found, true = entries["counts"].view(-1, 2).T.tolist()
-    return Batch(Rows(found, groups[0]), Rows(true, groups[1]), groups[2], entries["image_id"])
+    return Batch(
+        Rows(found, groups[0]), Rows(true, groups[1]), groups[2], entries["image_id"], entries.get("tags") or None
+    )
 
 
 def _keypoint_sizes_of_version_1(columns: dict[str, list[Tensor]], layout: Layout) -> dict[str, list[Tensor]]:

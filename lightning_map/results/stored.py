@@ -12,7 +12,7 @@ from typing import Any, get_type_hints
 import torch
 
 from lightning_map.engine.pipeline import Checksums, Evaluation, Tables
-from lightning_map.engine.records import DetectionRecords, GroundTruthRecords, MatchRecords, Records
+from lightning_map.engine.records import DetectionRecords, GroundTruthRecords, MatchRecords, Records, TruePositives
 from lightning_map.inputs.image_ids import as_array
 from lightning_map.ops import Table
 from lightning_map.protocols import AreaRange, Interpolation
@@ -45,6 +45,8 @@ def to_stored(evaluation: Evaluation, iou_type: str | None, device: torch.device
         "by_class": plain(tables.by_class),
         "pooled": plain(tables.pooled),
         "checksums": {key: columns(table) for key, table in tables.checksums.items()},
+        "true_positives": {key: columns(table) for key, table in tables.true_positives.items()},
+        "tags": evaluation.tags,
     }
 
 
@@ -58,9 +60,10 @@ def from_stored(stored: Mapping[str, Any]) -> Stored:
 
     rules = {key: protocols.from_stored(protocol) for key, protocol in stored["scoring"]["protocols"].items()}
     checksums = {key: Checksums(**columns) for key, columns in stored["checksums"].items()}
-    tables = Tables(records(stored["by_class"]), records(stored["pooled"]), checksums=checksums)
+    found = {key: TruePositives(**columns) for key, columns in stored["true_positives"].items()}
+    tables = Tables(records(stored["by_class"]), records(stored["pooled"]), checksums=checksums, true_positives=found)
     scoring = Scoring(**stored["scoring"] | {"protocols": rules})
-    return Evaluation(scoring, as_array(stored["image_ids"]), tables, Counter()), stored["iou_type"]
+    return Evaluation(scoring, as_array(stored["image_ids"]), tables, Counter(), stored["tags"]), stored["iou_type"]
 
 
 def load(path: str | PathLike[str]) -> Stored:
