@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from lightning_map.engine.ordering import Ordering
 from lightning_map.inputs.instances import shown_scores
 from lightning_map.ops import (
+    count_before,
     indices_of,
     offsets,
     order_by_descending,
@@ -17,6 +18,7 @@ from lightning_map.ops import (
     repeat_each,
     rows_at,
     run_starts,
+    run_sums,
 )
 
 GRID_POINTS = 1000
@@ -32,15 +34,26 @@ class Sweep:
         is_tp, counted = ordering.records.outcomes(ordering.lanes, threshold)
         place = indices_of(rows_at(counted, ordering.order))
         detection = rows_at(ordering.order, place)
+        self._detection, self._is_tp_by_detection = detection, is_tp
         self.ground_truth = ordering.gt_counts[0]
         self.starts = torch.searchsorted(place, ordering.class_starts)
         #: `[n]` each: the score and class of a positive, and the positives and true positives of its class up to it.
         self.score = shown_scores(rows_at(ordering.records.detections.score, detection))
         self.class_index = owners(self.starts.diff().int(), place.shape[0])
         self.kept = torch.arange(1, place.shape[0] + 1, dtype=torch.int32, device=place.device)
-        self.kept -= self._spread(self.starts[:-1].int())
-        running = pad(rows_at(is_tp, detection), (1, 0)).cumsum(0, dtype=torch.int32)
-        self.tp = running[1:] - self._spread(rows_at(running, self.starts[:-1]))
+        self.kept -= self.spread(self.starts[:-1].int())
+        self.is_tp = rows_at(is_tp, detection)
+        running = pad(self.is_tp, (1, 0)).cumsum(0, dtype=torch.int32)
+        self.tp = running[1:] - self.spread(rows_at(running, self.starts[:-1]))
+
+    @cached_property
+    def tp_rows(self) -> Tensor:
+        """`[TP]`: which of the positives are true."""
+        return indices_of(self.is_tp)
+
+    def in_order(self, values: Tensor) -> Tensor:
+        """`values` `[TP]` of the true positives, from the order of the records into that of `tp_rows`."""
+        return rows_at(values, count_before(self._is_tp_by_detection, rows_at(self._detection, self.tp_rows)))
 
     def grid(self) -> Tensor:
         """`[GRID_POINTS]` ascending confidences that cover [0, 1] and every finite score."""
@@ -54,6 +67,11 @@ class Sweep:
         passed = torch.bucketize(self.score.to(confidences.dtype), confidences, right=True)
         cells = passed.add_(self.class_index, alpha=width).bincount(minlength=self.ground_truth.shape[0] * width)
         kept = self.starts.diff()[:, None] - cells.view(-1, width).cumsum(1)[:, :-1]
+        return kept, self._at(self.tp, kept).long()
+
+    def counts_by_class(self, confidences: Tensor) -> tuple[Tensor, Tensor]:
+        """`[K, 1]` each: the same, where each class has its own one of `confidences` `[K]`."""
+        kept = run_sums(self.score >= self.spread(confidences), self.starts)[:, None]
         return kept, self._at(self.tp, kept).long()
 
     def best_confidence(self) -> float:
@@ -73,7 +91,7 @@ class Sweep:
         f1 = self._f1 * run_starts(pad(self.score, (0, 1))).index_fill_(0, self.starts, True)[1:]
         index = self.class_index.long()
         best = f1.new_zeros(self.ground_truth.shape).scatter_reduce_(0, index, f1, "amax")
-        top = indices_of(f1 == self._spread(best.masked_fill(best == 0, torch.nan)))
+        top = indices_of(f1 == self.spread(best.masked_fill(best == 0, torch.nan)))
         scores = rows_at(self.score, top).double()
         return best.fill_(torch.nan).scatter_reduce_(0, rows_at(index, top), scores, "amax", include_self=False)
 
@@ -90,9 +108,9 @@ class Sweep:
 
     @cached_property
     def _f1(self) -> Tensor:
-        return self.tp.double().mul_(2).div_(self._spread(self.ground_truth.double()).add_(self.kept))
+        return self.tp.double().mul_(2).div_(self.spread(self.ground_truth.double()).add_(self.kept))
 
-    def _spread(self, values: Tensor) -> Tensor:
+    def spread(self, values: Tensor) -> Tensor:
         """`[n]`: each class's one of `values` `[K]`, at all of its positives."""
         return repeat_each(values, self.starts.diff(), self.score.shape[0])
 

@@ -1,4 +1,4 @@
-"""The mAP of subsets of the images, from the match records alone."""
+"""The AP of subsets of the images, from the match records alone."""
 
 from dataclasses import dataclass
 
@@ -14,26 +14,34 @@ _MOST_GROUPS = 32
 
 @dataclass(frozen=True)
 class Resampled:
-    """Float64 values, on the CPU, for subsets of `images` images. NaN for a subset without ground truth."""
+    """Float64 values, on the CPU, for subsets of `images` images. NaN without ground truth.
+
+    The columns are the `C` classes that have any, or just one for their mean.
+    """
 
     images: int
-    #: `[resamples]`: for random halves, of `images // 2` each.
+    #: `[resamples, C]`: for random halves, of `images // 2` each.
     halves: Tensor
-    #: `[groups]`: for all the images but one group, each group in turn.
+    #: `[groups, C]`: for all the images but one group, each group in turn.
     jackknife: Tensor
 
     def __sub__(self, other: "Resampled") -> "Resampled":
         return Resampled(self.images, self.halves - other.halves, self.jackknife - other.jackknife)
 
+    def mean(self) -> "Resampled":
+        """From each class's AP to mAP."""
+        return Resampled(self.images, self.halves.nanmean(1, keepdim=True), self.jackknife.nanmean(1, keepdim=True))
 
-def resample_map(ordering: Ordering, images: int, resamples: int, seed: int) -> Resampled:
+
+def resample_ap(ordering: Ordering, images: int, resamples: int, seed: int) -> Resampled:
     """The same `images`, `resamples` and `seed` draw the same subsets, on any device.
 
     Drawing with replacement would understate the spread. A class that one image holds keeps its AP however often that
     image is drawn, so it moves mAP only by dropping out, which gives about 0.6 of its variance. Halves give all of it.
     """
+    is_present = ordering.gt_counts[0].cpu() > 0
     if images < 2:  # nothing can be left out
-        undefined = torch.full((resamples,), torch.nan, dtype=torch.float64, device="cpu")
+        undefined = torch.full((resamples, int(is_present.sum())), torch.nan, dtype=torch.float64, device="cpu")
         return Resampled(images, undefined, undefined)
     headline = ordering.headline()
     generator = torch.Generator("cpu").manual_seed(seed)
@@ -41,13 +49,13 @@ def resample_map(ordering: Ordering, images: int, resamples: int, seed: int) -> 
     def shuffled() -> Tensor:
         return torch.randperm(images, generator=generator, device="cpu")
 
-    halves = [map_of_repeated(headline, shuffled() < images // 2) for _ in range(resamples)]
+    halves = [ap_of_repeated(headline, shuffled() < images // 2) for _ in range(resamples)]
     groups = min(images, _MOST_GROUPS)
     group = shuffled() % groups
-    jackknife = [map_of_repeated(headline, group != left_out) for left_out in range(groups)]
-    return Resampled(images, torch.stack(halves).cpu(), torch.stack(jackknife).cpu())
+    jackknife = [ap_of_repeated(headline, group != left_out) for left_out in range(groups)]
+    return Resampled(images, torch.stack(halves).cpu()[:, is_present], torch.stack(jackknife).cpu()[:, is_present])
 
 
-def map_of_repeated(headline: Ordering, times: Tensor) -> Tensor:
-    """The 0-d mAP, had each image been seen `times` `[images]` times."""
-    return score(headline.repeated(times.to(headline.gt_counts.device, torch.int32))).average_precision.nanmean()
+def ap_of_repeated(headline: Ordering, times: Tensor) -> Tensor:
+    """`[K]`: each class's AP, had each image been seen `times` `[images]` times."""
+    return score(headline.repeated(times.to(headline.gt_counts.device, torch.int32))).average_precision[:, 0].mean(0)

@@ -15,7 +15,7 @@ class OperatingPoint:
     Rates are NaN for a class without ground truth, which the means leave out. Precision is 0 where nothing is kept.
     """
 
-    #: A scalar, or `[Q]`.
+    #: A scalar, `[Q]`, or `[K]` where each class has its own.
     confidence: Tensor
     tp: Tensor
     fp: Tensor
@@ -64,7 +64,20 @@ class OperatingPoint:
 
 def counted_points(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
     # Compared as `scores >= confidence` would be, in the precision of the scores.
-    kept, tp = sweep.counts(confidences.to(sweep.score.dtype))
+    return _from_counts(sweep, confidences, *sweep.counts(confidences.to(sweep.score.dtype)))
+
+
+def point_by_class(sweep: Sweep, confidences: Tensor) -> OperatingPoint:
+    """With a threshold `[K]` for each class. No score reaches NaN."""
+    if confidences.shape != sweep.ground_truth.shape:
+        wanted = f"one for each of the report's {sweep.ground_truth.shape[0]} classes"
+        raise ValueError(f"`confidence` must be a number, or have {wanted}, got shape {tuple(confidences.shape)}")
+    confidences = confidences.detach().to(sweep.score.device).double()
+    point = _from_counts(sweep, confidences[:, None], *sweep.counts_by_class(confidences.to(sweep.score.dtype)))
+    return point.at(0)
+
+
+def _from_counts(sweep: Sweep, confidences: Tensor, kept: Tensor, tp: Tensor) -> OperatingPoint:
     ground_truth = sweep.ground_truth[:, None]
     precision = (tp.double() / kept.clamp(min=1)).masked_fill_(ground_truth == 0, torch.nan)
     return OperatingPoint(confidences, tp, kept - tp, ground_truth - tp, precision, tp.double() / ground_truth)

@@ -1,28 +1,37 @@
 """`Report`: everything that can be read from one evaluation."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_map.analysis.calibration import binned
 from lightning_map.analysis.confidence import Sweep, smoothed_peak
-from lightning_map.analysis.resampling import Resampled, resample_map
+from lightning_map.analysis.lrp import optimal_lrp
+from lightning_map.analysis.resampling import Resampled, resample_ap
+from lightning_map.analysis.slicing import images_by_value, images_with_ids
 from lightning_map.engine.average_precision import Scores, sample, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
+from lightning_map.engine.selection import select_images
 from lightning_map.inputs.image_ids import shown_ids
 from lightning_map.ops import CPU
 from lightning_map.protocols import Protocol
 from lightning_map.results import plots, stored
-from lightning_map.results.comparable import check_same_ground_truth
-from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points
+from lightning_map.results.calibration import Calibration
+from lightning_map.results.comparable import pair_images
+from lightning_map.results.froc import FROCCurve, confidence_meeting, subject_of
+from lightning_map.results.lrp import LRP
+from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points, point_by_class
 from lightning_map.results.report_table import report_table
+from lightning_map.results.slices import Slices
 from lightning_map.results.summary import scalars_of
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
 from lightning_map.results.uncertainty import (
@@ -85,6 +94,8 @@ class Report(Tabulated):
         #: `[K]`: the labels seen on either side, ascending.
         self.classes = self._ordering.classes
         self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
+        #: The tags that any image has, for `slices`.
+        self.tag_names = sorted(evaluation.tags)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, from which `Report.load` gives all of this report back, in this and any later release."""
@@ -107,6 +118,14 @@ class Report(Tabulated):
     def parts(self) -> list["Report"]:
         """The report of each IoU type."""
         return list(self._parts) or [self]
+
+    def subset(self, image_ids: Iterable[Any]) -> "Report":
+        """The report that a metric would give for only these of the `image_ids`."""
+        return self._of_images(images_with_ids(self._evaluation, image_ids))
+
+    def slices(self, tag: str | Mapping[Any, Any]) -> Slices:
+        """A report for each value of one of the targets' `tags`, or of a mapping from image id to value."""
+        return Slices(self, tag if isinstance(tag, str) else None, images_by_value(self._evaluation, tag))
 
     @property
     def average_precision(self) -> Tensor:
@@ -135,12 +154,16 @@ class Report(Tabulated):
             for key, value in part._scalars.items()
         }
 
-    def operating_point(self, confidence: float | None = None, iou: float | None = None) -> OperatingPoint:
+    def operating_point(self, confidence: float | Tensor | None = None, iou: float | None = None) -> OperatingPoint:
         """TP, FP, FN, precision, recall and F1 of the detections that score `confidence` or more.
 
-        The default is the confidence with the highest macro F1: the threshold to deploy with.
+        The default is the confidence with the highest macro F1: the threshold to deploy with. A tensor `[K]`, such as
+        `best_confidence_per_class`, gives each class its own, and keeps nothing of a class where it is NaN.
         """
         sweep = self._sweep(iou)
+        if isinstance(confidence, (Tensor, np.ndarray, list, tuple)) and np.ndim(confidence):
+            is_tensor = isinstance(confidence, Tensor)
+            return point_by_class(sweep, torch.as_tensor(confidence, dtype=None if is_tensor else torch.float64))
         if confidence is None and self._rules.smoothed_f1:
             curves = self.confidence_curves(iou=iou)
             if curves.recall.nansum() > 0:
@@ -161,6 +184,47 @@ class Report(Tabulated):
         """`[K]`: the threshold with the highest F1 for each class alone."""
         return self._sweep(None).best_confidence_per_class()
 
+    def confidence_for(
+        self,
+        *,
+        precision: float | None = None,
+        recall: float | None = None,
+        false_positives_per_image: float | None = None,
+        label: int | str | None = None,
+        iou: float | None = None,
+    ) -> float:
+        """The threshold that meets one demand, for all classes together or for the one with this label or name.
+
+        For a `recall` it is the highest that reaches it; otherwise, the highest of those that find the most. Where none
+        meets the demand, a `ValueError` says how near one comes.
+        """
+        curve = self.froc_curve(label, iou)
+        return confidence_meeting(
+            curve, precision=precision, recall=recall, false_positives_per_image=false_positives_per_image
+        )
+
+    def froc_curve(self, label: int | str | None = None, iou: float | None = None) -> FROCCurve:
+        """Recall against false positives per image, for all classes together or for one."""
+        index = None if label is None else self._index_of(label)
+        subject = subject_of(None if index is None else self.class_names[index], self._threshold_name(iou))
+        return FROCCurve.of(self._sweep(iou), index, len(self.image_ids), subject)
+
+    def calibration(self, confidence: float | None = None) -> Calibration:
+        """How well the scores of `confidence` or more foretell precision and IoU. The default is `best_confidence`."""
+        if confidence is None:
+            confidence = 0.0 if math.isnan(self.best_confidence) else self.best_confidence
+        elif not 0 <= confidence <= 1:
+            raise ValueError(f"`confidence` must be from 0 to 1, got {confidence!r}")
+        by_outcome, by_iou = binned(self._sweep(None), self._ious, float(confidence))
+        return Calibration(float(confidence), self._threshold_name(None), by_outcome, by_iou or self._why_no_ious())
+
+    def lrp(self) -> LRP:
+        """Optimal LRP and its three parts, overall and for each class."""
+        if self._ious is None:
+            raise ValueError(f"`lrp` needs the IoU of each true positive, but {self._why_no_ious()}")
+        values = optimal_lrp(self._sweep(None), self._ious, self._rules.main_threshold)
+        return LRP(values, self.classes.tolist(), self.class_names, self._threshold_name(None))
+
     def confidence_curves(self, confidences: Tensor | None = None, iou: float | None = None) -> OperatingPoint:
         """Counts and rates `[K, Q]` at ascending `confidences` `[Q]`, by default 1,000 from 0 to 1."""
         sweep = self._sweep(iou)
@@ -177,12 +241,9 @@ class Report(Tabulated):
         precision, confidence = sample(self._ordering.headline(), range(index, index + 1))
         return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0, 0], confidence[0, 0])
 
-    def raw_pr_curve(self, label: int, iou: float | None = None) -> PRCurve:
+    def raw_pr_curve(self, label: int | str, iou: float | None = None) -> PRCurve:
         """One class's curve, with a point `[n]` for each true or false positive, by descending confidence."""
-        labels, sweep = self.classes.tolist(), self._sweep(iou)
-        if label not in labels:
-            raise ValueError(f"No object has the label {label!r}")
-        index = labels.index(label)
+        index, sweep = self._index_of(label), self._sweep(iou)
         rows = slice(*sweep.starts[index : index + 2].tolist())
         tp = sweep.tp[rows].double()
         return PRCurve(tp / sweep.ground_truth[index], tp / sweep.kept[rows], sweep.score[rows])
@@ -190,21 +251,37 @@ class Report(Tabulated):
     def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
         """An interval for the mean `map` of validation sets of this size, from `resamples` halves of the images."""
         check_resampling(resamples, level)
-        interval = interval_around(self._scalars["map"], self._resampled(resamples, seed), level)
+        interval = interval_around(self._summary["map"], self._resampled(resamples, seed)[0], level)
         # A detector that is always right, or never, scores the same on any set.
         varies = interval.high - interval.low > 1e-9
         return replace(interval, has_thin_classes=varies and are_thin(self._headline.gt_counts[0]))
 
-    def compare(self, baseline: "Report", resamples: int = 200, level: float = 0.95, seed: int = 0) -> Comparison:
-        """The gain in `map` over a report on the same images, with an interval from resampling both alike."""
+    def compare(
+        self,
+        baseline: "Report | str | PathLike[str]",
+        resamples: int = 200,
+        level: float = 0.95,
+        seed: int = 0,
+        *,
+        on_common: bool = False,
+    ) -> Comparison:
+        """The gain in `map` and in each class's AP over a report, or a saved one, from resampling both alike.
+
+        Images that only one side has, or whose ground truth differs, are an error; `on_common` leaves them out.
+        """
         check_resampling(resamples, level)
+        if not isinstance(baseline, Report):
+            saved = Report.load(Path(baseline))
+            baseline = next((part for part in saved.parts() if part.iou_type == self.iou_type), saved)
         if len({(report.iou_type, repr(report._rules), report._scoring.average) for report in (self, baseline)}) > 1:
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
-        check_same_ground_truth(self._evaluation, baseline._evaluation, self.iou_type)
-        ours, theirs = (report._resampled(resamples, seed) for report in (self, baseline))
-        after, before = self._scalars["map"], baseline._scalars["map"]
-        difference = interval_around(after - before, ours - theirs, level, lowest=-1.0)
-        return Comparison(before, after, difference, class_changes(baseline._rows, self._rows))
+        pairing = pair_images(self._evaluation, baseline._evaluation, self.iou_type, on_common)
+        new, old = self._of_images(pairing.ours), baseline._of_images(pairing.theirs)
+        ours, theirs = (report._resampled(resamples, seed, by_class=True) for report in (new, old))
+        after, before = new._summary["map"], old._summary["map"]
+        difference = interval_around(after - before, ours[0] - theirs[0], level, lowest=-1.0)
+        classes = class_changes(old._rows, new._rows, ours[1] - theirs[1], level)
+        return Comparison(before, after, difference, classes, len(pairing.ours), pairing.left_out)
 
     def table(self, max_rows: int | None = MOST_ROWS) -> str:
         """The printed table. Past `max_rows` classes it shows the best and the worst; `None` shows all."""
@@ -287,13 +364,34 @@ class Report(Tabulated):
         return self.operating_point()
 
     @cached_property
-    def _scalars(self) -> dict[str, float]:
-        ordering, best = self._headline, self._best
+    def _summary(self) -> dict[str, float]:
+        """The scalar keys of `compute`."""
+        ordering = self._headline
         scores = self._scores if ordering is self._ordering else score(ordering)
         values = scalars_of(scores, ordering.classes, self._rules, self._scoring)
-        values.update(precision=best.macro_precision, recall=best.macro_recall, f1=best.macro_f1)
-        values.update(confidence=best.confidence)
         return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
+
+    @cached_property
+    def _scalars(self) -> dict[str, float]:
+        best = self._best
+        values = torch.stack([best.macro_precision, best.macro_recall, best.macro_f1, best.confidence]).tolist()
+        return self._summary | dict(zip(("precision", "recall", "f1", "confidence"), values, strict=True))
+
+    @cached_property
+    def _ious(self) -> Tensor | None:
+        """`[TP]`: those of the true positives at the main threshold, in the order of its sweep."""
+        found = self._evaluation.tables.true_positives.get(self.iou_type)
+        return None if found is None else self._sweep(None).in_order(found.iou)
+
+    def _why_no_ious(self) -> str:
+        if self._rules.by_distance:
+            return "these shapes match by distance"
+        return "this report was made by version 0.1, which kept none: evaluate again"
+
+    def _of_images(self, positions: np.ndarray) -> "Report":
+        if np.array_equal(positions, np.arange(len(self.image_ids))):
+            return self
+        return Report(select_images(self._evaluation, positions), self._only_type)
 
     @cached_property
     def _rows(self) -> list[dict[str, Any]]:
@@ -328,8 +426,14 @@ class Report(Tabulated):
             self._sweeps[index] = Sweep(self._ordering, index)
         return self._sweeps[index]
 
-    def _resampled(self, resamples: int, seed: int) -> Resampled:
-        return resample_map(self._headline, self.image_ids.shape[0], resamples, seed)
+    def _threshold_name(self, iou: float | None) -> str:
+        return f"{self._rules.measure} {self.iou_thresholds[self._threshold(iou)]:.4g}"
+
+    def _resampled(self, resamples: int, seed: int, by_class: bool = False) -> tuple[Resampled, Resampled]:
+        """`map`, and the APs behind it. With `by_class`, those are the classes' even under a micro average."""
+        ap = resample_ap(self._headline, len(self.image_ids), resamples, seed)
+        is_apart = by_class and self._headline is not self._ordering
+        return ap.mean(), resample_ap(self._ordering, len(self.image_ids), resamples, seed) if is_apart else ap
 
     def _at(self, iou: float | None) -> Protocol:
         return self._rules.at_threshold(self.iou_thresholds[self._threshold(iou)])

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_map.analysis.resampling import Resampled
+from lightning_map.results.comparable import described
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json
 
 _MOVERS_SHOWN = 10
 # Below this many objects a class, mAP measured about 0.01 or more above that of a large set.
 _FEW_OBJECTS = 30
+# Fewer images of a class too often all change alike by chance, which would give an interval of no width.
+_FEWEST_IMAGES = 5
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,12 @@ class Comparison(Tabulated):
     baseline_map: float
     map: float
     difference: Interval
-    #: `label`, `name`, `baseline_ap`, `ap` and `difference` of each class with ground truth, largest change first.
+    #: `label`, `name`, `baseline_ap`, `ap`, `difference` and its interval's `low` and `high`, for each class with
+    #: ground truth, largest change first.
     classes: list[dict[str, Any]]
+    #: How many were compared, and the ids of the others by reason.
+    images: int
+    left_out: dict[str, list[int | str]]
 
     @property
     def is_significant(self) -> bool:
@@ -54,31 +62,47 @@ class Comparison(Tabulated):
         return dict(strict_json(data))
 
     def _tables(self) -> list[TextTable]:
-        rows = [[row["name"], row["baseline_ap"], row["ap"], row["difference"]] for row in self.classes[:_MOVERS_SHOWN]]
+        keys, overall = ("name", "baseline_ap", "ap", "difference", "low", "high"), self.difference
+        rows = [[row[key] for key in keys] for row in self.classes[:_MOVERS_SHOWN]]
         verdict = "more than" if self.is_significant else "within"
+        notes = [f"Difference {overall}: {verdict} what the choice of images explains"]
+        if any(math.isnan(row["low"]) for row in self.classes[:_MOVERS_SHOWN]):
+            notes.append(f"A class needs {_FEWEST_IMAGES} images for an interval")
+        if self.left_out:
+            notes.append(f"On {self.images:,} common image(s): {described(self.left_out)}")
         return [
             TextTable(
                 "Against the baseline, with the classes that moved most",
-                ["Class", "Baseline", "AP", "Difference"],
-                [["all", self.baseline_map, self.map, self.difference.value], *rows],
-                [f"Difference {self.difference}: {verdict} what the choice of images explains"],
+                ["Class", "Baseline", "AP", "Difference", "Low", "High"],
+                [["all", self.baseline_map, self.map, overall.value, overall.low, overall.high], *rows],
+                notes,
             )
         ]
 
 
 def interval_around(value: float, resampled: Resampled, level: float, lowest: float = 0.0) -> Interval:
-    """Student's interval with the halves' standard error, longer on the side of the skew, within `lowest` and 1."""
-    images, halves = resampled.images, _defined(resampled.halves)
-    if len(halves) < 2:
-        return Interval(value, math.nan, math.nan, level)
+    """For a mean over classes, of which `resampled` has the one column."""
+    values = resampled.halves.new_tensor([value])
+    low, high = _bounds(values, resampled, values.new_tensor([resampled.images]), level, lowest)[0].tolist()
+    return Interval(value, math.nan, math.nan, level) if math.isnan(low) else Interval(value, low, high, level)
+
+
+def _bounds(values: Tensor, resampled: Resampled, own_images: Tensor, level: float, lowest: float) -> Tensor:
+    """`[C, 2]`: Student's intervals with the halves' standard error, longer on the side of the skew, within `lowest`
+    and 1. Each of the `values` `[C]` rests on `own_images` `[C]` images.
+    """
+    images, halves = resampled.images, resampled.halves
+    drawn = (~halves.isnan()).sum(0).double()
+    variance = (halves - halves.nanmean(0)).square().nansum(0) / (drawn - 1)
     # A half varies within its set as much as the set does among all sets. The factor is for an odd number of images.
-    standard_error = float(halves.std()) * math.sqrt(images // 2 / (images - images // 2))
+    standard_error = (variance * (images // 2 / max(1, images - images // 2))).sqrt().masked_fill(drawn < 2, torch.nan)
     # Both the images and the halves drawn are few, and each adds noise to the standard error.
-    reach = student_quantile(level, max(1.0, 1 / (1 / (images - 1) + 1 / (len(halves) - 1))))
+    freedom = (1 / (1 / (own_images - 1) + 1 / (drawn - 1))).nan_to_num(1, 1, 1).clamp(min=1)
+    reach = values.new_tensor(student_quantiles(level, freedom.numpy()))
     # The Cornish-Fisher term of a studentised mean. It is too noisy to shorten the other side by.
-    shift = _skewness(_defined(resampled.jackknife)) * (2 * reach**2 + 1) / 6
-    low, high = value - standard_error * (reach - min(shift, 0)), value + standard_error * (reach + max(shift, 0))
-    return Interval(value, max(low, lowest), min(high, 1.0), level)
+    shift = _skewness(resampled.jackknife) * (2 * reach**2 + 1) / 6
+    reaches = torch.stack([shift.clamp(max=0) - reach, shift.clamp(min=0) + reach], 1)
+    return (values[:, None] + standard_error[:, None] * reaches).clamp(lowest, 1)
 
 
 def are_thin(gt_counts: Tensor) -> bool:
@@ -94,24 +118,35 @@ def student_quantile(level: float, degrees_of_freedom: float) -> float:
     return math.sqrt(degrees_of_freedom) * math.tan(np.interp(level * mass[-1], mass, edges))
 
 
-def _defined(values: Tensor) -> Tensor:
-    return values[~values.isnan()]
+def student_quantiles(level: float, degrees_of_freedom: np.ndarray) -> np.ndarray:
+    """The same for `[C]` degrees of freedom, of which classes with few images share most."""
+    distinct, index = np.unique(degrees_of_freedom, return_inverse=True)
+    return np.array([student_quantile(level, degrees) for degrees in distinct.tolist()])[index]
 
 
-def _skewness(jackknife: Tensor) -> float:
-    """That of a value, from what it becomes without each group of images `[groups]`."""
-    influence = jackknife.mean() - jackknife
-    return float((influence.pow(3).sum() / influence.square().sum() ** 1.5).nan_to_num(0.0))
+def _skewness(jackknife: Tensor) -> Tensor:
+    """`[C]`: that of each value, from what it becomes without each group of images `[groups, C]`."""
+    influence = jackknife.nanmean(0) - jackknife
+    return (influence.pow(3).nansum(0) / influence.square().nansum(0) ** 1.5).nan_to_num(0.0)
 
 
-def class_changes(baseline: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`Comparison.classes`, from the rows of two reports on the same ground truth."""
+def class_changes(
+    baseline: list[dict[str, Any]], rows: list[dict[str, Any]], resampled: Resampled, level: float
+) -> list[dict[str, Any]]:
+    """`Comparison.classes`, from the rows of two reports on the same ground truth and their `resampled` differences."""
     before, after = ([row for row in side if row["instances"]] for side in (baseline, rows))
     changes = [
         {key: new[key] for key in ("label", "name", "ap")}
         | {"baseline_ap": old["ap"], "difference": new["ap"] - old["ap"]}
         for old, new in zip(before, after, strict=True)
     ]
+    differences = resampled.halves.new_tensor([change["difference"] for change in changes])
+    images = differences.new_tensor([row["images"] for row in after])
+    bounds = _bounds(differences, resampled, images, level, lowest=-1.0)
+    bounds[images < _FEWEST_IMAGES] = torch.nan
+    for change, (low, high) in zip(changes, bounds.tolist(), strict=True):
+        # One NaN object, so that equal comparisons compare equal.
+        change["low"], change["high"] = (math.nan, math.nan) if math.isnan(low) else (low, high)
     return sorted(changes, key=lambda change: -abs(change["difference"]))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision
-from lightning_map.analysis.resampling import Resampled, map_of_repeated
+from lightning_map.analysis.resampling import Resampled, ap_of_repeated
 from lightning_map.results.uncertainty import interval_around, student_quantile
 from tests.support.scenes import filled, image, quietly, tied_scene
 
@@ -63,7 +63,7 @@ def test_counts_per_image_equal_really_repeating_the_images(arguments, device):
     for times in ([1] * 8, [1, 0] * 4, [0, 0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, 1, 1], [3, 0, 1, 2, 0, 0, 1, 4]):
         chosen = np.repeat(range(8), times)
         expected = report([preds[i] for i in chosen], [target[i] for i in chosen], **arguments).scalars()["map"]
-        assert float(map_of_repeated(headline, torch.tensor(times))) == pytest.approx(expected, abs=1e-12)
+        assert float(ap_of_repeated(headline, torch.tensor(times)).nanmean()) == pytest.approx(expected, abs=1e-12)
 
 
 def test_the_seed_alone_decides():
@@ -106,7 +106,9 @@ def test_with_a_class_an_image_the_interval_is_students_for_a_mean(images, stude
 
 def test_an_odd_number_of_images_leaves_the_standard_error_right():
     values = torch.tensor([0.4, 0.5, 0.6], dtype=torch.float64)
-    interval = interval_around(0.5, Resampled(3, values.repeat(1000), (values.sum() - values) / 2), 0.95)
+    interval = interval_around(
+        0.5, Resampled(3, values.repeat(1000)[:, None], (values.sum() - values)[:, None] / 2), 0.95
+    )
     assert interval.high - 0.5 == pytest.approx(4.303 * 0.1 / math.sqrt(3), rel=0.01)
 
 
@@ -199,3 +201,54 @@ def test_one_image_gives_no_interval():
     assert comparison.difference.value
     assert math.isnan(better.bootstrap(3).low)
     assert not comparison.is_significant
+
+
+def test_a_saved_baseline(tmp_path, device):
+    target, worse, better = simulate(0, 12)
+    baseline, ours = report(worse, target), report(better, target, device)
+    baseline.save(tmp_path / "baseline")
+    assert ours.compare(tmp_path / "baseline", 3) == ours.compare(str(tmp_path / "baseline"), 3)
+    assert str(ours.compare(tmp_path / "baseline", 3)) == str(report(better, target).compare(baseline, 3))
+
+
+@pytest.mark.parametrize("average", ["macro", "micro"])
+def test_each_class_has_the_interval_that_it_would_have_alone(average):
+    target, worse, better = simulate(0, 30, classes=2)
+    for side in (target, worse, better):
+        side[0]["labels"] = side[0]["labels"] * 0 + 5
+        for item in side[1:]:
+            item["labels"][0] = 0  # so that class 0 is in every other image
+    comparison = report(better, target, average=average).compare(report(worse, target, average=average), 20)
+    rows = {row["label"]: row for row in comparison.classes}
+
+    def only_class_0(side):
+        return [{key: values[item["labels"] == 0] for key, values in item.items()} for item in side]
+
+    ours, theirs = (report(only_class_0(preds), only_class_0(target)) for preds in (better, worse))
+    alone = ours.compare(theirs, 20).difference
+    assert (rows[0]["low"], rows[0]["high"]) == pytest.approx((alone.low, alone.high), abs=1e-4)
+    assert rows[1]["low"] < rows[1]["difference"] < rows[1]["high"]
+    assert math.isnan(rows[5]["low"])
+    assert "A class needs 5 images" in str(comparison)
+
+
+def test_comparing_on_the_images_that_agree():
+    target, worse, better = simulate(0, 14)
+    target = [item | {"image_id": index} for index, item in enumerate(target)]
+    old = list(target)
+    old[3] = old[3] | {"labels": old[3]["labels"] + 1}
+    old[4] = old[4] | {"boxes": old[4]["boxes"] + 1}
+    old[5] = old[5] | {key: old[5][key][1:] for key in ("boxes", "labels")}
+    # Our ids are also our positions, and both sides have equally many images.
+    ours, baseline = report(better[:-1], target[:-1]), report(worse[1:], old[1:])
+    with pytest.raises(ValueError, match=r"crowds differ in 2 image\(s\), \[3, 5\].*on_common=True.*other 9"):
+        ours.compare(baseline)
+    comparison = ours.compare(baseline, 5, on_common=True)
+    reasons = {"only_in_report": [0], "only_in_baseline": [13], "different_labels": [3, 5], "different_shapes": [4]}
+    assert (comparison.images, comparison.to_dict()["left_out"]) == (9, reasons)
+    assert "On 9 common image(s): only this report has 1 image(s), [0]" in str(comparison)
+    rest = [[side[index] for index in (1, 2, *range(6, 13))] for side in (target, worse, better)]
+    expected = report(rest[2], rest[0]).compare(report(rest[1], rest[0]), 5)
+    assert (comparison.difference, comparison.classes) == (expected.difference, expected.classes)
+    with pytest.raises(ValueError, match="agree on no image"):
+        ours.subset([1, 2]).compare(baseline.subset([6]), on_common=True)
