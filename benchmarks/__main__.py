@@ -12,6 +12,7 @@ SUITES = {
     "hard_cases": "boxes",
     "launches": "boxes",
     "diagnosis": "boxes",
+    "decisions": "decisions",
     "map_coordinates": "growth",
     "many_ranks": "growth",
     "options_cost": "growth",
