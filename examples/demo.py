@@ -1,10 +1,11 @@
-"""Train a small detector on generated shapes, and log its mAP to TensorBoard. Nothing is downloaded.
+"""Train a small detector on generated shapes, and log its mAP and mistakes to TensorBoard. Nothing is downloaded.
 
 python examples/demo.py
 tensorboard --logdir lightning_logs
 """
 
 import argparse
+import shlex
 import warnings
 
 import torch
@@ -38,7 +39,8 @@ class Detector(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         is_last_epoch = self.current_epoch + 1 == self.trainer.max_epochs
-        self.report = self.map.log_to(self, per_class=True, figures=is_last_epoch)
+        images = self.trainer.val_dataloaders.dataset  # for the gallery of mistakes
+        self.report = self.map.log_to(self, per_class=True, figures=is_last_epoch, images=images)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = torch.optim.AdamW(self.parameters())
@@ -76,6 +78,7 @@ def main() -> None:
     trainer.fit(detector, train, val)
     if trainer.is_global_zero:
         print(detector.report)
+        print(f"\nSee the curves, and the mistakes under Images:\n  tensorboard --logdir {shlex.quote(args.log_dir)}")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,16 +14,20 @@ from lightning_map.choices import CONFIDENCE
 from lightning_map.distributed.shards import Job
 from lightning_map.engine.pipeline import evaluate
 from lightning_map.inputs.batch import read_batch
-from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Images
 from lightning_map.inputs.state import State
 from lightning_map.ops import CPU, working_device
 from lightning_map.protocols import Protocol
+from lightning_map.results.cases import Cases
 from lightning_map.results.findings import describe
 from lightning_map.results.summary import Summary
 from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 __all__ = ["draw_mistakes", "mean_average_precision"]
+_Picture = TypeVar("_Picture", bound="Tensor | np.ndarray | Image")
 
 
 def mean_average_precision(
@@ -63,7 +68,7 @@ def mean_average_precision(
 
 
 def draw_mistakes(
-    image: Tensor,
+    image: _Picture,
     pred: Mapping[str, Any],
     target: Mapping[str, Any],
     *,
@@ -73,18 +78,32 @@ def draw_mistakes(
     protocol: str | Protocol = "coco",
     class_names: ClassNames | None = None,
     font: str | None = None,
-) -> Tensor:
-    """Return `image` `[3, H, W]` with true positives in green, false positives in red and false negatives in yellow.
+    iou_type: str = "bbox",
+    keypoint_sigmas: Sequence[float] | None = None,
+) -> _Picture:
+    """A copy of `image` with true positives in green, false positives in red and false negatives in yellow.
 
-    `image` is uint8, or floating in [0, 1]. `pred` and `target` are one image's mappings, with boxes in its pixels.
+    `image` is a PIL image, or a tensor or an array `[3, H, W]` or `[H, W, 3]`: uint8, in [0, 1], or normalised, which
+    comes back in [0, 1]. `pred` and `target` are one image's mappings, with boxes in its pixels or normalised.
     `font` is a TrueType file, which names outside the Latin alphabet need.
     """
-    from lightning_map.results.drawing import draw  # torchvision is slow to import
+    from lightning_map.results.drawing import Pen, whole_image  # Pillow is needed for nothing else
+    from lightning_map.results.photos import as_photo, in_kind_of
 
-    settings = Settings(box_format, iou_thresholds=[iou], protocol=protocol, area_ranges={}, class_names=class_names)
+    settings = Settings(
+        box_format,
+        iou_type,
+        iou_thresholds=[iou],
+        protocol=protocol,
+        area_ranges={},
+        class_names=class_names,
+        keypoint_sigmas=keypoint_sigmas,
+    )
     state = _state_of([pred], [target], settings)
     examination = examine(Job(state, settings, CPU), None, confidence, iou)
-    return draw(image, Instances(state, CPU), examination, box_format, font)
+    photo = as_photo(image)
+    drawn: _Picture = in_kind_of(image, whole_image(photo, Cases(examination), 0, photo.size, Pen(font)))
+    return drawn
 
 
 @torch.no_grad()

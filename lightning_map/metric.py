@@ -1,10 +1,12 @@
 """`MeanAveragePrecision`: it collects batches, and leaves the work to the engine."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 from torchmetrics.utilities.prints import rank_zero_warn
 
@@ -28,6 +30,9 @@ from lightning_map.results.findings import describe
 from lightning_map.results.report import Report
 from lightning_map.results.summary import Summary
 from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings, as_tuple
+
+if TYPE_CHECKING:
+    from lightning_map.results.photos import PhotoSource
 
 _Result = TypeVar("_Result", Evaluation, Examination)
 _Values = TypeVar("_Values", Summary, Report)
@@ -182,6 +187,9 @@ class MeanAveragePrecision(StateMetric):
         per_class: bool = False,
         figures: bool = False,
         diagnose: bool = False,
+        confidence: float | None = None,
+        images: "PhotoSource | None" = None,
+        slices: bool | str | Sequence[str] = False,
         prog_bar: bool = True,
         reset: bool = True,
         step: int | None = None,
@@ -196,6 +204,10 @@ class MeanAveragePrecision(StateMetric):
             per_class: Whether to log each class's AP too.
             figures: Whether to log the plots, the table and TensorBoard's PR curves too.
             diagnose: Whether to log the error costs and the confusion matrix too.
+            confidence: The threshold of the diagnosis; by default the report's best confidence.
+            images: The photos, as `Diagnosis.gallery` takes them, to log the diagnosis with its gallery. Only rank 0
+                reads them, but every rank must pass something other than `None`.
+            slices: The tags for whose slices to log `map` and `map_50` too, or `True` for all.
             prog_bar: Whether to show `map` and `map_50` in the progress bar.
             reset: Whether to start afresh afterwards. The sanity check always does.
             step: Where to log on the step axis. A Fabric's default is 0, and then one after these keys' last step.
@@ -210,10 +222,15 @@ class MeanAveragePrecision(StateMetric):
         if not log.is_sanity_check:
             if per_class:
                 log.per_class(report, self._settings.scoring.class_names)
+            if slices:
+                log.slices(report, slices)
             if figures:
                 log.figures(report)
-            if diagnose:
-                log.diagnosis(self._diagnosis(padding))
+            if diagnose or images is not None:
+                diagnosis = self._diagnosis(padding, _best_confidence(report) if confidence is None else confidence)
+                log.diagnosis(diagnosis)
+                if images is not None:
+                    log.gallery(diagnosis, images)
         if reset or log.is_sanity_check:
             self.reset()
         return report
@@ -297,6 +314,12 @@ class MeanAveragePrecision(StateMetric):
             if hint := suggest_fix(self._state, self._settings, values, evaluation.findings, memory):
                 rank_zero_warn(hint)
         return values
+
+
+def _best_confidence(report: Report) -> float:
+    """Just below the report's, which is some detection's score: the confusion matrix keeps only what is above."""
+    best = report.best_confidence
+    return CONFIDENCE if math.isnan(best) else float(np.nextafter(np.float32(best), np.float32(-math.inf)))
 
 
 def _scalars_of(result: Any) -> Any:

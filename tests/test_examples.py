@@ -83,13 +83,16 @@ def test_demo_learns_and_logs_without_a_warning(example, tmp_path, capsys, recwa
     pytest.importorskip("tensorboard")
     example("demo", "--epochs", 2, "--train-images", 400, "--val-images", 21, "--log-dir", "logs").main()
 
-    assert totals(capsys.readouterr().out)[0] == 21
+    table, _, command = capsys.readouterr().out.partition("\nSee the curves")
+    assert totals(table)[0] == 21
+    assert command.endswith("tensorboard --logdir logs\n")
     assert [str(warning.message) for warning in recwarn if issubclass(warning.category, UserWarning)] == []
     board = events(tmp_path / "logs")
     assert board.Scalars("val_map_50")[-1].value > 0.1
     for tag in ("val_map", "val_map_small", "val_map_medium", "val_map_large", "val_map_per_class/triangle"):
         assert [event.value >= 0 for event in board.Scalars(tag)] == [True, True]
-    assert [event.step for event in board.Images("val_pr_curves")] == [board.Scalars("val_map")[-1].step]
+    assert [event.step for event in board.Images("val_plots/pr_curves")] == [board.Scalars("val_map")[-1].step]
+    assert len(board.Images("val_mistakes/worst_images")) == 2
 
 
 def test_demo_on_two_devices_counts_the_padded_image_once(example, tmp_path):

@@ -11,7 +11,7 @@ from lightning_map.engine.average_precision import score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
-from lightning_map.inputs.instances import ImageRows
+from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at, run_starts
 from lightning_map.protocols import Protocol
 
@@ -40,6 +40,14 @@ class Verdicts(ImageRows):
     repaired_label: Tensor
 
     @property
+    def is_error(self) -> Tensor:
+        return self.kind < _MISSED
+
+    def stands_out(self, confidence: float) -> Tensor:
+        """The detections worth drawing: those kept at `confidence`, and the best try at each object not found."""
+        return (self.counted & (self.score >= confidence)) | self.repairable
+
+    @property
     def is_tp(self) -> Tensor:
         return self.kind == _TRUE_POSITIVE
 
@@ -55,10 +63,27 @@ class GroundTruthVerdicts(ImageRows):
     missed: Tensor
 
 
+@dataclass(frozen=True)
+class Aims(ImageRows):
+    """A detection and a ground truth, each by its int32 position within the image, which holds on any rank."""
+
+    detection: Tensor
+    gt: Tensor
+    overlap: Tensor
+
+    @staticmethod
+    def between(instances: Instances, detection: Tensor, gt: Tensor, overlap: Tensor) -> "Aims":
+        """From rows `[n]` of the `instances`, in image order."""
+        image = rows_at(instances.detections.image, detection)
+        detection, gt = detection - rows_at(instances.detection_starts, image), gt - rows_at(instances.gt_starts, image)
+        return Aims(image, detection.int(), gt.int(), overlap.float())
+
+
 def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, GroundTruthVerdicts]:
     """Give every detection that is no true positive the first error type that applies.
 
-    `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `background_overlap` up.
+    `assignment` has one threshold and one area range; `pairs` are the edges of `pooled` from `background_overlap` up,
+    with the ground truth that counts.
     """
     detections, ground_truth = assignment.instances.detections, assignment.instances.ground_truth
     threshold, is_counted = assignment.protocol.least_overlaps[0], assignment.gt_ignored == 0
@@ -67,12 +92,11 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     is_tp, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
     taken = mask_of(matches.gt, len(ground_truth))
 
-    pairs = pairs.filter(rows_at(is_counted, pairs.gt))
     detection = rows_at(pooled.groups.detection, pairs.row)
     same = rows_at(detections.label, detection) == rows_at(ground_truth.label, pairs.gt)
     close = pairs.overlap >= threshold
-    own_overlap, own_gt = _best(pairs, detection, indices_of(same), len(detections))
-    other_overlap, other_gt = _best(pairs, detection, indices_of(~same & close), len(detections))
+    own_overlap, own_gt = best_pairs(pairs, detection, indices_of(same), len(detections))
+    other_overlap, other_gt = best_pairs(pairs, detection, indices_of(~same & close), len(detections))
     loose = (own_overlap >= background) & (own_overlap <= threshold)
 
     # From the last type to the first, so that the first that applies is left standing.
@@ -103,7 +127,21 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     )
 
 
-def _best(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
+def find_aims(pooled: Assignment, pairs: Edges, verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> Aims:
+    """The ground truth that gives each error its type; a background error has none. `pairs` are of what counts."""
+    detection = rows_at(pooled.groups.detection, pairs.row)
+    kind = rows_at(verdicts.kind, detection)
+    same = rows_at(verdicts.label, detection) == rows_at(ground_truth.label, pairs.gt)
+    is_taken = ~rows_at(ground_truth.found_at, pairs.gt).isnan()
+    decisive = (kind == _BOTH) | torch.where(
+        same, (kind == _LOCALIZATION) | ((kind == _DUPLICATE) & is_taken), kind == _CLASS
+    )
+    overlap, gt = best_pairs(pairs, detection, indices_of(decisive), len(verdicts))
+    aiming = indices_of(overlap > -math.inf)
+    return Aims.between(pooled.instances, aiming, rows_at(gt, aiming), rows_at(overlap, aiming))
+
+
+def best_pairs(pairs: Edges, detection: Tensor, rows: Tensor, detections: int) -> tuple[Tensor, Tensor]:
     """Among the given rows, each detection's highest overlap, or -inf, and the first ground truth that has it."""
     pairs, detection = pairs.at(rows), rows_at(detection, rows)
     overlap = pairs.overlap.new_full((detections,), -math.inf).scatter_reduce_(0, detection, pairs.overlap, "amax")

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_map.analysis.confusion import Confusions, confuse, confusion_rules
-from lightning_map.analysis.errors import GroundTruthVerdicts, Verdicts, background_overlap, judge
+from lightning_map.analysis.errors import Aims, GroundTruthVerdicts, Verdicts, background_overlap, find_aims, judge
+from lightning_map.analysis.exhibits import Exhibits, exhibits_of
+from lightning_map.analysis.suspects import Suspects, find_suspects
 from lightning_map.choices import CONFUSION_IOU
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
 from lightning_map.geometry import Geometry
+from lightning_map.geometry.base import DrawnAs
+from lightning_map.ops import rows_at
 from lightning_map.settings import Scoring
 
 
@@ -20,6 +24,9 @@ class Mistakes:
     detections: Verdicts
     ground_truth: GroundTruthVerdicts
     confusions: Confusions
+    aims: Aims
+    suspects: Suspects
+    exhibits: Exhibits
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,9 @@ class Examination:
     image_ids: np.ndarray
     mistakes: Mistakes
     findings: Counter[str]
+    drawn_as: DrawnAs | None
+    #: Of the boxes among the exhibits.
+    box_format: str
 
 
 def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None) -> Examination:
@@ -55,7 +65,16 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
         )
         pairs = pooled.edges(least)
         confusions = confuse(pooled, pairs, by_class.detection_ignored.bool(), confidence)
-        return Mistakes(*judge(by_class, pooled, pairs), confusions)
+        pairs = pairs.filter(rows_at(by_class.gt_ignored == 0, pairs.gt))
+        verdicts, ground_truth = judge(by_class, pooled, pairs)
+        aims = find_aims(pooled, pairs, verdicts, ground_truth)
+        suspects, witnesses = find_suspects(pooled, pairs, verdicts, ground_truth, by_class.protocol)
+        exhibits = exhibits_of(geometries[iou_type], verdicts.stands_out(confidence) | witnesses)
+        return Mistakes(verdicts, ground_truth, confusions, aims, suspects, exhibits)
 
     merged = on_all_ranks(job, inspect, [iou_type], f"examine {iou_type} {confidence} {iou}")
-    return Examination(scoring, iou_type, confidence, iou, merged.image_ids, merged.tables, merged.findings)
+    drawn_as = job.settings.geometries[iou_type].drawn_as
+    box_format = "xyxy" if drawn_as == "mask" else job.settings.shape_options.box_format
+    return Examination(
+        scoring, iou_type, confidence, iou, merged.image_ids, merged.tables, merged.findings, drawn_as, box_format
+    )

@@ -3,14 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_map.inputs.columns import Ragged
 from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
 from lightning_map.protocols import Protocol
+
+DrawnAs = Literal["box", "rotated box", "mask", "keypoints"]
 
 
 class ShapeOptions(NamedTuple):
@@ -46,6 +49,8 @@ class Geometry(ABC):
     is_distance: ClassVar[bool] = False
     #: Whether it sets the areas below. If not, results by size are undefined.
     has_areas: ClassVar[bool] = False
+    #: How its `shown_boxes` and `details` are drawn on a photo, if they can be.
+    drawn_as: ClassVar[DrawnAs | None] = None
 
     #: `[N]` and `[G]` float64, for the size ranges. NaN lies in every range.
     detection_areas: Tensor
@@ -93,6 +98,16 @@ class Geometry(ABC):
         """`[N, d]` and `[G, d]`: numbers that tell one shape from another, by which repeated images are found."""
         found, true = (side[self._first_key].unsqueeze(-1).flatten(1) for side in (self.detections, self.ground_truth))
         return found, true
+
+    def shown_boxes(self) -> tuple[Tensor, Tensor]:
+        """`[N, d]` and `[G, d]`: the `box` by which a list of errors says where each shape is."""
+        if "boxes" in self.detections and "boxes" in self.ground_truth:
+            return self.detections["boxes"], self.ground_truth["boxes"]
+        return self.coordinates()
+
+    def details(self, detection: Tensor) -> tuple[Ragged, Ragged] | None:
+        """What it takes beside a box to draw the detections at the rows `detection` `[n]`, and all ground truth."""
+        return None
 
     def cores(self, detection: Tensor, least: float) -> Tensor | None:
         """An optional filter, which spares most pairs their `overlap`; `None` has the engine try them all.

@@ -22,6 +22,7 @@ class Boxes(Geometry):
 
     name = "bbox"
     has_areas = True
+    drawn_as = "box"
     #: How many numbers a box has in each `box_format`.
     widths: ClassVar = {"xyxy": 4, "xywh": 4, "cxcywh": 4}
 

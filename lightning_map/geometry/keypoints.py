@@ -11,7 +11,7 @@ from lightning_map.geometry.box_inputs import bad_ground_truth, box_field, find_
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.corners import box_areas, corners_of, sides_of
 from lightning_map.geometry.iou import YOLO_EPSILON
-from lightning_map.inputs.columns import Column, widen
+from lightning_map.inputs.columns import Column, Ragged, widen
 from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Side
@@ -39,6 +39,7 @@ class _KeypointField(Field):
 class Keypoints(Geometry):
     name = "keypoints"
     has_areas = True
+    drawn_as = "keypoints"
 
     @classmethod
     def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
@@ -59,6 +60,7 @@ class Keypoints(Geometry):
 
     def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
         super().__init__(instances, options, protocol)
+        self.format = options.box_format
         self.points = widen(self.detections["keypoints"])
         self.broken = find_broken(self.points[..., :2])
         self.detection_areas = self._detection_areas(widen(self.detections["boxes"]), options.box_format)
@@ -96,6 +98,22 @@ class Keypoints(Geometry):
     def overlap(self, pairs: Pairs) -> Tensor:
         size = max(1, chunk_size(pairs.gt.device) // (4 * self.points.shape[1]))
         return torch.cat(list(map(self._similarity, pairs.detection.split(size), pairs.gt.split(size))))
+
+    def shown_boxes(self) -> tuple[Tensor, Tensor]:
+        """The boxes as given, or for a detection without one, the rectangle round its keypoints."""
+        low, high = self.points[..., :2].amin(1), self.points[..., :2].amax(1)
+        halves = {"xyxy": (low, high), "xywh": (low, high - low), "cxcywh": ((low + high) / 2, high - low)}
+        given = widen(self.detections["boxes"])
+        return torch.where(given.isnan(), torch.cat(halves[self.format], 1), given), self.ground_truth["boxes"]
+
+    def details(self, detection: Tensor) -> tuple[Ragged, Ragged]:
+        """Each keypoint's `x` and `y`, which are NaN where it is not labelled."""
+        true = self.ground_truth["keypoints"].float()
+        sides = rows_at(self.points, detection)[..., :2].float(), true[..., :2].where(true[..., 2:] > 0, math.nan)
+        found, labelled = (
+            Ragged(points.flatten(), detection.new_full(points.shape[:1], 2 * points.shape[1])) for points in sides
+        )
+        return found, labelled
 
     def _similarity(self, detection: Tensor, gt: Tensor) -> Tensor:
         points = rows_at(self.points, detection)

@@ -25,6 +25,7 @@ _PROBIOU_APART = 0.3
 class RotatedBoxes(Geometry):
     name = "bbox"
     has_areas = True
+    drawn_as = "rotated box"
     #: How many numbers a box has in each `box_format`.
     widths: ClassVar = {"xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 

@@ -180,6 +180,24 @@ def _steps(changes: Tensor) -> Tensor:
     return pixels - pixels.roll(1)
 
 
+def tightened(extents: Tensor, masks: Ragged, heights: Tensor) -> Tensor:
+    """The `extents` `[n, 4]` that `measure` gave, with their left and right sides exact to the pixel."""
+    bounds, device, sides = offsets(masks.counts), heights.device, []
+    # A byte without pixels must decide neither side.
+    starts = constant([MAX_SIDE, *((byte & -byte).bit_length() - 1 for byte in range(1, 256))], torch.float32, device)
+    ends = constant([-MAX_SIDE, *(byte.bit_length() for byte in range(1, 256))], torch.float32, device)
+    for rows, total in split_runs(masks.counts, chunk_size(device)):
+        counts = masks.counts[rows]
+        first = int(bounds[:-1][rows][0]) if total else 0
+        changes, local = masks.values[first : first + total], offsets(counts)
+        column = (changes >> 8) // rows_at(heights[rows].to(changes.dtype) + 1, owners(counts, total)) * 8
+        left = _reduce(rows_at(starts, changes & 255) + column, "min", local)
+        right = _reduce(rows_at(ends, changes & 255) + column, "max", local)
+        sides.append(torch.stack([left, right], 1).where(counts[:, None] > 0, 0.0))
+    left, right = torch.cat(sides).unbind(1)
+    return torch.stack([left, extents[:, 1].float(), right, extents[:, 3].float()], 1)
+
+
 def _reduce(values: Tensor, extreme: str, bounds: Tensor) -> Tensor:
     if not values.numel():
         return values.new_zeros(bounds.shape[0] - 1)

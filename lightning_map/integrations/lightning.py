@@ -1,24 +1,29 @@
 """Log a report or a diagnosis through a LightningModule or a Fabric."""
 
-import io
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torchmetrics.utilities.prints import rank_zero_warn
 
-from lightning_map.integrations.keys import Key
+from lightning_map.integrations.keys import Key, class_tags
 from lightning_map.integrations.loggers import Dialect, dialect_of, library_classes
 from lightning_map.integrations.samplers import epoch_loaders
 from lightning_map.results.diagnosis import Diagnosis
 from lightning_map.results.report import Report
+from lightning_map.results.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
+
+    from lightning_map.results.photos import PhotoSource
+
+_DOTS_PER_INCH = 110
 
 # The last step of each series, by the Fabric's strategy: a module's proxy of the Fabric itself cannot be a key.
 _FABRIC_STEPS: WeakKeyDictionary[Any, dict[Key, int]] = WeakKeyDictionary()
@@ -55,6 +60,24 @@ class EpochLog(ABC):
                 tags = logger.class_tags(part, class_names)
                 self._row(logger, {(*key, tags[label]): value for label, value in values.items()})
 
+    def slices(self, report: Report, tags: bool | str | Sequence[str]) -> None:
+        names = report.tags if isinstance(tags, bool) else [tags] if isinstance(tags, str) else tags
+        if not names:
+            rank_zero_warn("`log_to(slices=True)` has nothing to log, since no target has `tags`")
+        headline = [part.key_prefix + name for part in report.parts() for name in ("map", "map_50")]
+        row: dict[Key, float] = {}
+        for tag in names:
+            slices = report.slices(tag)  # on every rank, so that all refuse a tag that is not there
+            if not self.loggers:
+                continue
+            heading = printable(tag).replace("/", "_")
+            values = class_tags(dict(enumerate(map(str, slices))), compared_as=str.casefold).values()
+            for value, sliced in zip(values, slices.values(), strict=True):
+                scalars = sliced.scalars()
+                row |= {(*self._key(f"{name}_by_{heading}"), value): scalars.get(name, math.nan) for name in headline}
+        for logger in self.loggers:
+            self._row(logger, row)
+
     def figures(self, report: Report) -> None:
         for part in report.parts():
             name = part.key_prefix
@@ -72,6 +95,18 @@ class EpochLog(ABC):
         self._figure("confusion_matrix", diagnosis.plot_confusion_matrix)
         self._figure("error_costs", diagnosis.plot_error_costs)
         self._text("diagnosis", str(diagnosis))
+
+    def gallery(self, diagnosis: Diagnosis, images: "PhotoSource") -> None:
+        if not any(logger.takes_images for logger in self.loggers):
+            return
+        try:
+            sheets = diagnosis.gallery(images).sheets
+        except Exception as error:  # only this rank is here, and the others would wait for it for ever
+            rank_zero_warn(f"`log_to` could not draw the gallery. {type(error).__name__}: {error}")
+            return
+        for title, sheet in sheets.items():
+            for logger in self.loggers:
+                logger.log_photo((*self._key("mistakes"), title.lower().replace(" ", "_")), sheet, self.step)
 
     @abstractmethod
     def _mean_over_ranks(self, values: Tensor) -> Tensor: ...
@@ -96,7 +131,7 @@ class EpochLog(ABC):
         if any(logger.takes_images for logger in self.loggers):
             image = _rendered(draw)
             for logger in self.loggers:
-                logger.log_image(self._key(name), image, self.step)
+                logger.log_image((*self._key("plots"), name), image, self.step)
 
 
 class TrainerLog(EpochLog):
@@ -185,6 +220,10 @@ def _loader_suffix(prefix: str | None, dataloader_idx: int | None) -> str:
 def _rendered(draw: Callable[[], "Figure"]) -> "Image":
     import PIL.Image
 
-    png = io.BytesIO()
-    draw().savefig(png, format="png", dpi=110)
-    return PIL.Image.open(png).convert("RGB")
+    figure = draw()  # first, as it says what to install
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    # One pass: `savefig` would lay the figure out in one and draw it in another, and then compress it.
+    figure.set_dpi(_DOTS_PER_INCH)
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    return PIL.Image.frombytes("RGBA", size, pixels).convert("RGB")

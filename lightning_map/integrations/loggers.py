@@ -1,11 +1,13 @@
 """Each logger's dialect: the keys that it accepts, and how it takes rows, images, text and curves."""
 
 import inspect
+import io
 import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,6 +62,10 @@ class Dialect:
     def log_image(self, key: Key, image: "Image", step: int) -> None:
         pass
 
+    def log_photo(self, key: Key, image: "Image", step: int) -> None:
+        """An image that may be compressed as a photo is."""
+        self.log_image(key, image, step)
+
     def log_text(self, key: Key, text: str, step: int) -> None:
         pass
 
@@ -79,7 +85,10 @@ class TensorBoard(Dialect):
         super().log_row(values, step, None)  # it has no rows, and Lightning gives `epoch` its point at this step
 
     def log_image(self, key: Key, image: "Image", step: int) -> None:
-        self.logger.experiment.add_image(self.spelled(key), np.asarray(image), step, dataformats="HWC")
+        self._add_image(key, image, step, format="PNG", compress_level=1)
+
+    def log_photo(self, key: Key, image: "Image", step: int) -> None:
+        self._add_image(key, image, step, format="JPEG", quality=90, subsampling=0)
 
     def log_text(self, key: Key, text: str, step: int) -> None:
         as_code = textwrap.indent(text, "    ")  # not as Markdown
@@ -95,6 +104,19 @@ class TensorBoard(Dialect):
             precision, recall = (tp / (tp + fp)).nan_to_num(0), (tp / (tp + fn)).nan_to_num(0)
             tag = self.spelled(curve)
             self.logger.experiment.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, step, _PR_THRESHOLDS)
+
+    def _add_image(self, key: Key, image: "Image", step: int, **encoding: Any) -> None:
+        """`add_image` makes a tightly packed PNG of everything, which is slow, and for photos large."""
+        writer = self.logger.experiment
+        if not type(writer).__module__.startswith("torch.") or writer.file_writer is None:  # tensorboardX, or closed
+            writer.add_image(self.spelled(key), np.asarray(image), step, dataformats="HWC")
+            return
+        summary = import_module("tensorboard.compat.proto.summary_pb2").Summary
+        image.save(file := io.BytesIO(), **encoding)
+        packed = summary.Image(
+            height=image.height, width=image.width, colorspace=3, encoded_image_string=file.getvalue()
+        )
+        writer.file_writer.add_summary(summary(value=[summary.Value(tag=self.spelled(key), image=packed)]), step)
 
 
 class WeightsAndBiases(Dialect):

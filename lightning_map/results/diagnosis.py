@@ -1,22 +1,28 @@
 """`Diagnosis`: why the mAP is what it is."""
 
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.analysis.errors import error_costs, error_counts
+from lightning_map.analysis.errors import ERROR_TYPES, error_costs, error_counts
 from lightning_map.analysis.examination import Examination
+from lightning_map.analysis.suspects import SUSPECT_TYPES
 from lightning_map.inputs.image_ids import shown_ids
 from lightning_map.ops import distinct_labels, indices_of, rows_at
 from lightning_map.results import plots
+from lightning_map.results.cases import Cases
 from lightning_map.results.report_table import ap_name
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, number, strict_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from lightning_map.results.gallery import Gallery
+    from lightning_map.results.photos import PhotoSource
 
 _ROWS_SHOWN = 10
 _MOST_CLASSES_DRAWN = 40
@@ -31,13 +37,14 @@ _MEANINGS = {
 
 
 class Diagnosis(Tabulated):
-    """Error types and their cost, the confusion matrix, and the worst images."""
+    """Error types and their cost, the confusion matrix, the worst images, single errors and suspect labels."""
 
     def __init__(self, examination: Examination) -> None:
         mistakes, scoring = examination.mistakes, examination.scoring
         verdicts, ground_truth = mistakes.detections, mistakes.ground_truth.filter(mistakes.ground_truth.counted)
         rules = scoring.protocols[examination.iou_type]
         self._rules = rules.at_threshold(rules.main_threshold)
+        self._examination = examination
         self.iou_type = examination.iou_type
         #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
         self.confidence, self.iou = examination.confidence, examination.iou
@@ -81,9 +88,40 @@ class Diagnosis(Tabulated):
 
     def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
         """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and negatives; `None` gives all."""
-        order = self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
+        order = self._worst_first(count)
         ids, rows = self.image_ids.tolist(), zip(order.tolist(), self.image_counts[order].tolist(), strict=True)
         return [{"image_id": ids[image], "tp": tp, "fp": fp, "fn": fn} for image, (tp, fp, fn) in rows]
+
+    def errors(self, kind: str | None = None, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
+        """Single errors, of one type or of all, the most costly first; `count=None` gives all.
+
+        A row has `image_id`, `type`, the detection's `box`, `label`, `name` and `score`, the `true_box`, `true_label`
+        and `true_name` of the ground truth aimed at, their `iou`, and the `cost`. What an error lacks is `None`.
+        """
+        _check_selection(kind, ERROR_TYPES, count)
+        return [case.row for case in self._cases.errors(kind, count)]
+
+    def suspect_labels(self, count: int | None = _ROWS_SHOWN, kind: str | None = None) -> list[dict[str, Any]]:
+        """The annotations most likely to be wrong, as rows like those of `errors`, with `suspicion` for `cost`.
+
+        The `type`, which `kind` selects, is `"wrong_class"`, `"missing"` or `"misplaced"`.
+        """
+        _check_selection(kind, SUSPECT_TYPES, count)
+        return [case.row for case in self._cases.suspects(kind, count)]
+
+    def gallery(self, images: "PhotoSource", *, count: int = 8, worst: int = 4, font: str | None = None) -> "Gallery":
+        """Crops of the `count` costliest errors of each type and of suspect labels, and the `worst` images whole.
+
+        `images` is a folder, a data set, a mapping or a function of the image id, which gives a path, a PIL image, an
+        array or a tensor. `font` is a TrueType file, which names outside the Latin alphabet need.
+        """
+        from lightning_map.results.gallery import gallery_of  # Pillow is needed for nothing else
+
+        _check_count("count", count)
+        _check_count("worst", worst)
+        order = self._worst_first(worst)
+        counts = dict(zip(order.tolist(), self.image_counts[order].tolist(), strict=True))
+        return gallery_of(self._cases, images, count, counts, _MEANINGS, font)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that strict JSON can hold. The matrix is `[row, column, count]` for each cell that is not 0."""
@@ -123,6 +161,13 @@ class Diagnosis(Tabulated):
     def plot_error_costs(self) -> "Figure":
         return plots.error_costs(self.error_cost, self.error_counts, ap_name(self._rules), self.baseline)
 
+    @cached_property
+    def _cases(self) -> Cases:
+        return Cases(self._examination)
+
+    def _worst_first(self, count: int | None) -> Tensor:
+        return self.image_counts[:, 1:].sum(1).argsort(descending=True, stable=True)[:count]
+
     def _matrix(self, shown: Tensor) -> Tensor:
         """The rows and columns of the classes at the indices `shown`, and the background's."""
         side = shown.shape[0] + 1
@@ -146,3 +191,15 @@ class Diagnosis(Tabulated):
             TextTable(f"Worst images, from confidence {self.confidence:g}", ["Image", "TP", "FP", "FN"], worst),
         ]
         return [table for table in tables if table.rows]
+
+
+def _check_selection(kind: str | None, kinds: tuple[str, ...], count: int | None) -> None:
+    if kind is not None and kind not in kinds:
+        raise ValueError(f"`kind` must be None or one of {', '.join(map(repr, kinds))}, got {kind!r}")
+    if count is not None:
+        _check_count("count", count)
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, Integral) or count < 0:
+        raise ValueError(f"`{name}` must be a whole number, 0 or more, got {count!r}")

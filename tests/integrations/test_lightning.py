@@ -206,12 +206,15 @@ def test_figures_curves_and_text_reach_tensorboard(board, package):
     assert not related(with_warnings(run.fit, model, loader(OTHER), loader(DATA))[1])
     logged = events(board.log_dir)
     assert steps(logged) == {(2,)}
-    assert set(logged["images"]) == {f"val_{name}" for name in FIGURES}
+    assert set(logged["images"]) == {f"val_plots/{name}" for name in FIGURES}
     for (event,) in logged["images"].values():
         assert len(Image.open(io.BytesIO(event.encoded_image_string)).getcolors(1 << 24)) > 10
 
     tensors = {tag: event.tensor_proto for tag, (event,) in logged["tensors"].items()}
-    report, diagnosis = model.reports[-1], metric_of(DATA, class_names=names).diagnose()
+    report, diagnosis = (
+        model.reports[-1],
+        metric_of(DATA, class_names=names).diagnose(model.reports[-1].best_confidence - 1e-7),
+    )
     for name, result in (("report", report), ("diagnosis", diagnosis)):
         text = tensors.pop(f"val_{name}/text_summary").string_val[0].decode()
         assert text.split() == str(result).split()
@@ -248,7 +251,7 @@ def test_everything_shares_the_scalars_axis(package, board, blank_figures, overr
     trainer(package, logger=board, **arguments).fit(model, loader(DATA), loader(DATA))
     logged = events(board.log_dir)
     assert steps(logged) == {axis}
-    assert set(logged["images"]) == {prefix + name for name in FIGURES}
+    assert set(logged["images"]) == {f"{prefix}plots/{name}" for name in FIGURES}
     assert [event.value for event in logged["scalars"][f"{prefix}map"]] == [expected(DATA)["val_map"]] * 2
 
 
@@ -262,7 +265,7 @@ def test_several_iou_types(package, board, blank_figures):
     for name, value in (("bbox", 0), ("segm", 1)):
         assert run.progress_bar_metrics[f"val_{name}_map"] == value
         assert logged["scalars"][f"val_{name}_map_per_class/0"][0].value == value
-        assert f"val_{name}_pr_curves" in logged["images"]
+        assert f"val_plots/{name}_pr_curves" in logged["images"]
 
 
 def test_every_row_has_lightnings_epoch_and_step(package, lightning, board, tmp_path, blank_figures):
@@ -318,7 +321,7 @@ def test_a_fabrics_loggers_get_everything(package, tmp_path, blank_figures):
     assert costs["val_error_cost/missed"] == metric_of(DATA).diagnose().error_cost["missed"]
     logged = events(board.log_dir)
     assert steps(logged) == {(70,)}
-    assert set(logged["images"]) == {f"val_{name}" for name in FIGURES}
+    assert set(logged["images"]) == {f"val_plots/{name}" for name in FIGURES}
     assert {"val_pr/a", "val_report/text_summary", "val_diagnosis/text_summary"} < logged["tensors"].keys()
     assert not len(metric.report().image_ids)
 

@@ -129,7 +129,7 @@ def test_mlflow_keeps_every_class_apart(package, tmp_path):
     assert without_digest(tags[6]) == "bus"
     for key in ("run-val_map", "run-val_map_per_class/버스", "run-val_error_cost/missed"):
         assert [point.step for point in logger.experiment.get_metric_history(logger.run_id, key)] == [1]
-    assert mlflow_images(logger) == {f"val_{name}" for name in FIGURES}
+    assert mlflow_images(logger) == {f"val_plots/{name}" for name in FIGURES}
 
 
 def test_a_class_keeps_its_key_whichever_others_are_seen(tmp_path):
@@ -176,8 +176,10 @@ def test_dvclive_gets_every_class_and_the_images(kind, tmp_path):
     tags = tags_by_label({key: points[0][1] for key, points in series.items()})
     assert len({tag.casefold() for tag in tags.values()}) == len(NAMES)
     assert [without_digest(tags[label]) for label in (0, 1, 3, 6)] == ["traffic light", "버스", "speed_lt_50", "🚌"]
-    images = {path.name: Image.open(path).size for path in (tmp_path / "live" / "plots" / "images").iterdir()}
-    assert images == {f"val_{name}.png": (4, 3) for name in FIGURES}
+    images = {
+        path.name: Image.open(path).size for path in (tmp_path / "live" / "plots" / "images" / "val_plots").iterdir()
+    }
+    assert images == {f"{name}.png": (4, 3) for name in FIGURES}
 
 
 def wandb_rows(folder):
@@ -213,8 +215,8 @@ def test_wandb_keeps_the_names_and_gets_the_images(tmp_path):
     tags = tags_by_label(per_class)
     assert len(tags) == len(NAMES)
     assert [tags[label] for label in range(9)] == NAMES[:9]
-    assert {key.partition(".")[0] for row in rows for key in row} > {f"val_{name}" for name in FIGURES}
-    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/*.png"))) == len(FIGURES) + 4
+    assert {key.partition(".")[0] for row in rows for key in row} > {f"val_plots/{name}" for name in FIGURES}
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png"))) == len(FIGURES) + 4
 
 
 def test_tensorboard_keeps_the_names(tmp_path):
@@ -258,7 +260,7 @@ def test_comet_and_loggers_with_a_known_interface_get_the_images():
         stand_in(experiment=comet("like comet")),
     ]
     assert fitted(lookalikes)[1] == []
-    assert list(received.values()) == [{(f"val_{name}", (4, 3), 1) for name in FIGURES}] * 4
+    assert list(received.values()) == [{(f"val_plots/{name}", (4, 3), 1) for name in FIGURES}] * 4
 
 
 @pytest.mark.parametrize(

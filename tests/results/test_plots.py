@@ -1,15 +1,13 @@
-"""Plots draw the report's own figures, whatever the input and the names; `draw_mistakes` colours each box rightly."""
+"""Plots draw the report's own figures, whatever the input and the names."""
 
 import io
-import math
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_map import MeanAveragePrecision, draw_mistakes
-from lightning_map.results.drawing import FALSE_NEGATIVE, FALSE_POSITIVE, TRUE_POSITIVE
+from lightning_map import MeanAveragePrecision
 from tests.support.scenes import filled, image, quietly, row_of_boxes, tied_scene
 
 matplotlib = pytest.importorskip("matplotlib")
@@ -97,43 +95,3 @@ def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="`plot` extra"):
         report.plot_pr_curves()
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-def test_mistakes_are_coloured(dtype, device):
-    hit, missed, false, doubtful, crowd = ([100 * i, 0, 100 * i + 50, 50] for i in range(5))
-    pred = image([false, hit, doubtful, crowd, [math.nan] * 4], scores=[0.5, 0.9, 0.1, 0.9, 0.9])
-    target = image([missed, hit, doubtful, crowd], iscrowd=[0, 0, 0, 1])
-    blank = torch.zeros(3, 60, 500, dtype=dtype, device=device)
-    drawn = quietly(draw_mistakes, blank, *({k: v.to(device) for k, v in side.items()} for side in (pred, target)))
-    assert (drawn.dtype, drawn.device, bool(blank.any())) == (dtype, device, False)
-    edges = (drawn[:, 40, ::100].T * (255 if dtype.is_floating_point else 1)).float().round().tolist()
-    assert list(map(tuple, edges)) == [TRUE_POSITIVE, FALSE_NEGATIVE, FALSE_POSITIVE, FALSE_NEGATIVE, (0, 0, 0)]
-
-
-@pytest.mark.parametrize(
-    ("box_format", "box"),
-    [
-        ("xywh", [10, 10, 60, 40]),
-        ("cxcywh", [40, 30, 60, 40]),
-        ("cxcywhr", [40, 30, 40, 60, 90]),
-        ("xyxyxyxy", [10, 10, 70, 10, 70, 50, 10, 50]),
-    ],
-)
-def test_mistakes_in_any_box_format(box_format, box):
-    blank = torch.zeros(3, 90, 90, dtype=torch.uint8)
-    drawn = draw_mistakes(blank, image([box], scores=[0.9]), image([box]), box_format=box_format, class_names=["猫"])
-    assert drawn[1, 49:52, 15:65].amax(0).tolist() == [TRUE_POSITIVE[1]] * 50
-    assert not drawn[:, 30:45, 15:65].any()
-
-
-@pytest.mark.parametrize("far", [-1e12, 1e30])
-def test_a_box_far_outside_the_image_is_drawn_where_it_crosses(far):
-    pred = image([[far, 30, 50, 60]], scores=[0.9]) if far < 0 else image([[20, 30, far, 60]], scores=[0.9])
-    drawn = quietly(draw_mistakes, torch.zeros(3, 80, 80, dtype=torch.uint8), pred, image([]), protocol="voc12")
-    assert tuple(drawn[:, 60, 40].tolist()) == FALSE_POSITIVE
-
-
-def test_nothing_to_draw():
-    picture = torch.ones(3, 9, 9)
-    assert torch.equal(draw_mistakes(picture, image([], scores=[]), image([])), picture)
