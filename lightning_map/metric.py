@@ -235,6 +235,14 @@ class MeanAveragePrecision(StateMetric):
             self.reset()
         return report
 
+    def to_html(self, path: str | PathLike[str], **options: Any) -> Report:
+        """Write `Report.to_html`'s page, with the diagnosis at the best confidence. Call it on every rank."""
+        report = self._report()
+        diagnosis = self._diagnosis(None, _best_confidence(report))
+        if self._is_rank_zero:
+            report.to_html(path, diagnosis=diagnosis, **options)
+        return report
+
     def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:
         """Draw one result of `compute` or a sequence of them, by default the current one: `(figure, axes)`."""
         results = self.compute() if val is None else val

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lightning_map.results.photos import PhotoSource
 
 _ROWS_SHOWN = 10
-_MOST_CLASSES_DRAWN = 40
+_MOST_CLASSES_DRAWN = 12
 _MEANINGS = {
     "class": "well placed, with the wrong label",
     "localization": "the right label, badly placed",

@@ -30,6 +30,7 @@ from lightning_map.results.comparable import pair_images
 from lightning_map.results.froc import FROCCurve, confidence_meeting, subject_of
 from lightning_map.results.lrp import LRP
 from lightning_map.results.operating import OperatingPoint, counted_points, interpolated_points, point_by_class
+from lightning_map.results.page.sections import Page
 from lightning_map.results.report_table import report_table
 from lightning_map.results.slices import Slices
 from lightning_map.results.summary import scalars_of
@@ -45,6 +46,9 @@ from lightning_map.results.uncertainty import (
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from lightning_map.results.diagnosis import Diagnosis
+    from lightning_map.results.photos import PhotoSource
 
 #: Labels or class names.
 Classes = Iterable[int | str] | int | str
@@ -308,6 +312,31 @@ class Report(Tabulated):
         text = as_csv([row for part in self.parts() for row in part._rows], _CSV_COLUMNS)
         if path is not None:
             Path(path).write_text(text, encoding="utf-8-sig", newline="")  # Excel needs the mark to read UTF-8
+        return text
+
+    def to_html(
+        self,
+        path: str | PathLike[str] | None = None,
+        *,
+        title: str = "Detection report",
+        diagnosis: "Diagnosis | None" = None,
+        images: "PhotoSource | None" = None,
+        baseline: "Report | Comparison | str | PathLike[str] | None" = None,
+        slices: str | Iterable[str] | None = None,
+    ) -> str:
+        """One page that needs no network, as text, which is also written to `path` if that is given.
+
+        A `diagnosis` adds the errors, and with `images`, their gallery. `baseline` is what `compare` takes or gives.
+        `slices` are tags: by default, all that have from 2 to 20 values.
+        """
+        if images is not None and diagnosis is None:
+            raise ValueError("A gallery of `images` needs the `diagnosis` too; the metric's `to_html` passes both")
+        tags = None if slices is None else [slices] if isinstance(slices, str) else list(slices)
+        gallery = None if diagnosis is None or images is None else diagnosis.gallery(images)
+        comparison = baseline if baseline is None or isinstance(baseline, Comparison) else self.compare(baseline)
+        text = Page(title, self, tags, diagnosis, gallery, comparison).html()
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
         return text
 
     def plot_pr_curves(self, iou: float | None = None, classes: Classes | None = None) -> "Figure":

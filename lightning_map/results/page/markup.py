@@ -100,7 +100,7 @@ def _cell(value: Cell, has_bar: bool) -> Markup:
     if math.isnan(value):
         return element("td", "-")
     if isinstance(value, int):
-        return element("td", f"{value:,}", data_value=str(value))
+        return element("td", str(value), data_value=str(value))
     bar = {"class_": "bar", "style": f"--share:{value:.0%}"} if has_bar else {}
     return element("td", number(value), data_value=f"{value:.6g}", **bar)
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lightning_map import __version__
+from lightning_map.results.case_tables import suspects_table
 from lightning_map.results.page.markup import Markup, columns, document, element, note, photo, plot, table
 from lightning_map.results.report_table import ap_name
 from lightning_map.results.text import Tabulated, number
-from lightning_map.results.uncertainty import Comparison, Interval
+from lightning_map.results.uncertainty import Comparison
 
 if TYPE_CHECKING:
     from lightning_map.results.diagnosis import Diagnosis
@@ -18,14 +19,15 @@ if TYPE_CHECKING:
 
 # A class with fewer objects than this is too often the weakest by chance.
 _ENOUGH_OBJECTS = 10
+_SUSPECTS_SHOWN, _MOST_SLICES = 15, 20
 
 
 @dataclass(frozen=True)
 class Page:
     title: str
     report: "Report"
-    interval: Interval
-    slices: Sequence[Tabulated]
+    #: The tags to slice by, or `None` for all that have few values.
+    tags: Sequence[str] | None
     diagnosis: "Diagnosis | None"
     gallery: "Gallery | None"
     comparison: Comparison | None
@@ -37,8 +39,9 @@ class Page:
             "Classes": self._classes(),
             "Curves": self._curves(),
             "Errors": self._errors(),
-            "Slices": [part for sliced in self.slices for part in _tables(sliced)],
+            "Slices": self._slices(),
             "Calibration": self._calibration(),
+            "Suspect labels": self._suspects(),
             "Gallery": self._gallery(),
         }
         shown = {name: parts for name, content in sections.items() if (parts := list(content))}
@@ -72,7 +75,7 @@ class Page:
         yield element("ul", *(element("li", finding) for finding in self._findings()), class_="findings")
 
     def _findings(self) -> Iterator[str]:
-        report, interval = self.report, self.interval
+        report, interval = self.report, self.report.bootstrap()
         if not math.isnan(interval.low):
             thin = " With so few objects a class, a larger set would score lower." if interval.has_thin_classes else ""
             yield f"The mAP's {interval.level:.0%} interval is {number(interval.low)} to {number(interval.high)}.{thin}"
@@ -107,8 +110,8 @@ class Page:
         figures = {
             "Precision against recall": report.plot_pr_curves(),
             "AP against the threshold": report.plot_ap_by_iou(),
+            "Recall against false positives per image": report.froc_curve().plot(),
             "Precision, recall and F1 against confidence": report.plot_confidence_curves(),
-            "AP by class": report.plot_ap_per_class(),
         }
         yield columns([plot(figure, description) for description, figure in figures.items()])
 
@@ -116,14 +119,25 @@ class Page:
         if self.diagnosis is not None:
             costs, *others = _tables(self.diagnosis)
             yield columns([costs, plot(self.diagnosis.plot_error_costs(), "The cost of each type of error")])
-            yield columns([*others, plot(self.diagnosis.plot_confusion_matrix(), "The confusion matrix")])
+            yield columns([element("div", *others), plot(self.diagnosis.plot_confusion_matrix(), "Confusion matrix")])
+
+    def _slices(self) -> Iterator[Markup]:
+        for tag in self.report.tag_names if self.tags is None else self.tags:
+            slices = self.report.slices(tag)
+            if self.tags is not None or 1 < len(slices) <= _MOST_SLICES:
+                yield from _tables(slices)
 
     def _calibration(self) -> Iterator[Markup]:
-        yield from ()
+        if 0 <= self.report.best_confidence <= 1:
+            calibration = self.report.calibration()
+            yield columns([*_tables(calibration), plot(calibration.plot(), "Precision against score")])
+
+    def _suspects(self) -> Iterator[Markup]:
+        if self.diagnosis is not None and (rows := self.diagnosis.suspect_labels(_SUSPECTS_SHOWN)):
+            yield table(suspects_table(rows))
 
     def _gallery(self) -> Iterator[Markup]:
         for name, sheet in self.gallery.sheets.items() if self.gallery is not None else ():
-            yield element("h3", name.replace("_", " ").capitalize())
             yield photo(sheet, name)
 
 
