@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning_map import __version__
-from lightning_map.choices import CONFIDENCE, CONFUSION_IOU, FORMATS, IOU_TYPES
+from lightning_map.choices import (
+    BOX_FORMATS,
+    CONFIDENCE,
+    CONFUSION_IOU,
+    FORMATS,
+    IOU_TYPES,
+    JOINS,
+    PREDICTION_FORMATS,
+    YOLO_TASKS,
+)
 
 BELOW_MINIMUM, BAD_INPUT = 1, 2
 
@@ -120,9 +129,15 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("truth", metavar="TRUTH", help="COCO or LVIS JSON, a data.yaml, or a folder of YOLO, VOC, DOTA or text labels")
     add(
-        "predictions", metavar="PREDICTIONS", help="COCO results, or a folder of YOLO, text, VOC devkit or DOTA results"
+        "truth",
+        metavar="TRUTH",
+        help="COCO or LVIS JSON, a data.yaml, a CSV, CVAT XML, or a folder of YOLO, VOC, LabelMe, DOTA or text labels",
+    )
+    add(
+        "predictions",
+        metavar="PREDICTIONS",
+        help="COCO results, a CSV, or a folder of YOLO, text, VOC devkit or DOTA results",
     )
     add("--version", action="version", version=f"%(prog)s {__version__}")
 
@@ -141,12 +156,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("reading").add_argument
     add("--truth-format", choices=FORMATS, help="where the path does not tell")
-    add("--prediction-format", choices=FORMATS, help="likewise; voc and dota have a file for each class")
-    add(
-        "--box-format",
-        choices=("xyxy", "xywh", "cxcywh"),
-        help="of plain text (default: xyxy, or cxcywh if normalised)",
-    )
+    add("--prediction-format", choices=PREDICTION_FORMATS, help="likewise; voc and dota have a file for each class")
+    add("--box-format", choices=BOX_FORMATS, help="of plain text (default: xyxy, or cxcywh if normalised)")
+    add("--prediction-box-format", choices=BOX_FORMATS, help="of the predictions alone, in plain text or COCO JSON")
+    add("--join-by", choices=JOINS, help="whether the predictions' image ids are ids or file names, where both fit")
+    add("--yolo-task", choices=YOLO_TASKS, help="what YOLO lines hold, where their numbers do not tell")
     add("--split", help="of a data.yaml: val (default), test or train")
     add("--names", metavar="FILE", help="the class list, as lines or YAML, for files that have only numbers")
     add("--prediction-names", metavar="FILE", help="the model's own class list; classes are then joined by name")

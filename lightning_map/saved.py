@@ -14,7 +14,7 @@ from lightning_map.distributed.shards import Job
 from lightning_map.engine.pipeline import Evaluation, evaluate
 from lightning_map.files.classes import Evidence
 from lightning_map.files.loading import Loaded, load
-from lightning_map.files.sources import AnyPath, FileOptions
+from lightning_map.files.options import AnyPath, FileOptions
 from lightning_map.inputs.state import State
 from lightning_map.ops import CPU
 from lightning_map.results.diagnosis import Diagnosis
@@ -29,13 +29,17 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
     """The report that a validation loop would give for these files. Bad input raises `ValueError`.
 
     Args:
-        truth: COCO or LVIS JSON, a YOLO `data.yaml`, or a folder of YOLO, VOC XML, DOTA or plain text labels.
-        predictions: COCO results JSON, or a folder of YOLO, plain text, VOC devkit or DOTA results.
+        truth: COCO or LVIS JSON, a YOLO `data.yaml`, a CSV table, CVAT XML, or a folder of YOLO, VOC XML, LabelMe,
+            DOTA or plain text labels.
+        predictions: COCO results JSON, a CSV table, or a folder of YOLO, plain text, VOC devkit or DOTA results.
         options: Any of these, and `MeanAveragePrecision`'s `protocol`, `iou_type`, `iou_thresholds` and the like.
 
-            - `truth_format`, `prediction_format`: `"coco"`, `"yolo"`, `"voc"`, `"dota"` or `"text"`, where the path
-              does not tell.
+            - `truth_format`, `prediction_format`: `"coco"`, `"yolo"`, `"voc"`, `"dota"`, `"text"` or `"csv"`, and for
+              ground truth `"cvat"` or `"labelme"`, where the path does not tell.
             - `box_format`: of plain text; by default `"xyxy"`, or `"cxcywh"` if it is normalised.
+            - `prediction_box_format`: of the predictions alone, in plain text or COCO JSON.
+            - `join_by`: `"id"` or `"name"`, where the predictions' image ids could be either.
+            - `yolo_task`: `"detect"`, `"segment"`, `"pose"` or `"obb"`, where YOLO lines do not tell.
             - `split`: of a `data.yaml`; `"val"` by default.
             - `names`: a class list for files that have only numbers. `prediction_names`: the predictions' own.
             - `images`: a folder of the images, for their sizes.
@@ -53,11 +57,12 @@ def diagnose_files(
 
 
 def load_coco(truth: AnyPath, predictions: AnyPath, settings: Settings) -> Loaded:
-    return load(truth, [predictions], FileOptions("coco", "coco"), settings, _class_evidence, by_file=False)
+    options = FileOptions("coco", "coco", prediction_box_format="xywh", join_by="id")
+    return load(truth, [predictions], options, settings, _class_evidence, by_file=False)
 
 
 class SavedRun:
-    """Ground ground truth and one or more sets of predictions, read once and on one list of images."""
+    """Ground truth and one or more sets of predictions, read once and on one list of images."""
 
     def __init__(
         self,

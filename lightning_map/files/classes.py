@@ -11,6 +11,7 @@ from collections import Counter
 
 import numpy as np
 
+from lightning_map.analysis.wiring_readings import COCO_IDS
 from lightning_map.files.annotations import Annotations, refuse
 
 #: How often each predicted number sits on each true one.
@@ -18,7 +19,8 @@ Evidence = Counter[tuple[int, int]]
 _Mapping = dict[int, int]
 
 _ENOUGH = 8
-_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+_COCO_POSITIONS = {number: position for position, number in enumerate(COCO_IDS.tolist())}
+_WITHOUT_LIST = "positions in the ground truth's class list, not in the class list that lies near them"
 
 
 def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidence, is_stated: bool) -> None:
@@ -33,7 +35,10 @@ def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidenc
         refuse(numbered.path, f"has class numbers, but {spelled.path} has names; give the class list as the names")
     else:
         listed = None
-    mapping = _choose(ground_truth, side, _readings(ground_truth, side, used, listed), evidence)
+    readings = _readings(ground_truth, side, used, listed)
+    if side.has_found_names and not ground_truth.spells_classes:  # the list may be another model's
+        readings[_WITHOUT_LIST] = next(iter(_readings(ground_truth, side, used, None).values()))
+    mapping = _choose(ground_truth, side, readings, evidence, is_stated)
     if not (is_stated or side.spells_classes):
         _check_agreement(ground_truth, side, mapping, evidence)
     _name_new_classes(ground_truth, side, listed or {}, set(mapping.values()))
@@ -69,14 +74,14 @@ def _readings(
 
     same = {} if listed else {"the ground truth's own numbers": dict(zip(used, used, strict=True))}
     from_zero = {"positions from 0 in the class list": at(used)}
+    without_dummy = {"positions in the class list without its unused category 0": at([n + 1 for n in used])}
+    has_dummy = bool(categories) and _has_dummy_category(ground_truth)
     if side.is_results_list:
-        readings = same | from_zero
+        readings = same | (without_dummy if has_dummy else {}) | from_zero
         readings["positions from 1 in the class list"] = at([number - 1 for number in used])
-        readings["COCO's category ids"] = at([_COCO_IDS.index(n) if n in _COCO_IDS else -1 for n in used])
-    elif categories and categories[0] == 0 and 0 not in ground_truth.label:  # as Roboflow exports them
-        readings = (
-            {"positions in the class list without its unused category 0": at([n + 1 for n in used])} | from_zero | same
-        )
+        readings["COCO's category ids"] = at([_COCO_POSITIONS.get(n, -1) for n in used])
+    elif has_dummy:
+        readings = without_dummy | from_zero | same
     else:
         readings = from_zero | same
     possible = {reading: mapping for reading, mapping in readings.items() if mapping}
@@ -86,12 +91,19 @@ def _readings(
     return possible
 
 
+def _has_dummy_category(ground_truth: Annotations) -> bool:
+    """Roboflow's exports start with a category 0 that nothing has, and that most models do not count."""
+    return min(ground_truth.names, default=None) == 0 and 0 not in ground_truth.label
+
+
 def _choose(
-    ground_truth: Annotations, side: Annotations, readings: dict[str, _Mapping], evidence: Evidence
+    ground_truth: Annotations, side: Annotations, readings: dict[str, _Mapping], evidence: Evidence, is_stated: bool
 ) -> _Mapping:
     """The first reading, unless it gives unknown classes or the evidence is clearly for another."""
+    # Classes that all readings agree on must not drown the evidence of the others.
+    contested = {number for number, _ in evidence if len({mapping[number] for mapping in readings.values()}) > 1}
     support = {
-        reading: sum(count for (predicted, true), count in evidence.items() if mapping[predicted] == true)
+        reading: sum(count for (own, true), count in evidence.items() if own in contested and mapping[own] == true)
         for reading, mapping in readings.items()
     }
     is_whole = {
@@ -102,11 +114,16 @@ def _choose(
     is_clear = support[best] > 4 * support[first]
     # Results for a COCO file should use its ids, so a few wrong labels must not be explained away.
     is_standard = side.is_results_list and ground_truth.has_category_ids and not side.names
+    is_standard = is_standard and not (_has_dummy_category(ground_truth) and 0 in readings[first])
     if (is_whole[best] and not is_whole[first]) or (is_clear and (support[best] >= _ENOUGH or not is_standard)):
         warnings.warn(
             f"The class numbers of {side.path} are read as {best}, which fits the ground truth.", stacklevel=2
         )
         return readings[best]
+    is_ahead = support[best] >= max(_ENOUGH, 2 * support[first]) or (side.has_found_names and best != first)
+    if is_ahead and not is_stated:
+        problem = f"its class numbers may be {first} or {best}, and neither clearly fits the ground truth"
+        refuse(side.path, f"{problem}; give the model's own class list as --prediction-names")
     if is_clear:
         warnings.warn(f"The class numbers of {side.path} are read as {first}, but would fit as {best}.", stacklevel=2)
     return readings[first]
@@ -139,12 +156,15 @@ def _check_agreement(ground_truth: Annotations, side: Annotations, mapping: _Map
         for (predicted, true), count in evidence.most_common()
         if mapping[predicted] != true and count >= max(2, 0.7 * of_predicted[predicted], 0.7 * of_true[true])
     ]
-    if len(swapped) >= 2 and sum(count for _, _, count in swapped) >= max(_ENOUGH, evidence.total() / 10):
+    pairs = {(mapping[predicted], true) for predicted, true, _ in swapped}
+    mutual = sum(count for predicted, true, count in swapped if (true, mapping[predicted]) in pairs)
+    is_widespread = len(swapped) >= 2 and sum(count for _, _, count in swapped) >= max(_ENOUGH, evidence.total() / 10)
+    if is_widespread or mutual >= (4 if side.has_found_names else 2 * _ENOUGH):
         predicted, true, count = swapped[0]
         problem = (
             f"its classes seem to be in another order than those of {ground_truth.path}: class {predicted} sits on "
             f"{ground_truth.names.get(true, true)!r} {count} times out of {of_predicted[predicted]}. Give the "
-            "model's own class list as the prediction names"
+            "model's own class list as --prediction-names"
         )
         refuse(side.path, problem)
 

@@ -1,31 +1,34 @@
 """What lies round the label files of a data set: `data.yaml`, class lists and the images."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_map.files.annotations import refuse
+from lightning_map.files.annotations import IMAGE_SUFFIXES, refuse
 from lightning_map.files.disk import files_in, read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".heic",
-    ".jp2",
-    ".dng",
-    ".mpo",
-    ".pfm",
-)
-_EXIF_ORIENTATION, _TURNED = 274, (5, 6, 7, 8)
+_SPLIT_KEYS = {"val": ("val", "validation", "valid")}
+
+
+def is_config(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in YAML_SUFFIXES
+
+
+def keypoint_count(path: Path) -> int | None:
+    shape = _read_yaml(path).get("kpt_shape")
+    if shape and not (isinstance(shape, list) and str(shape[0]).isdecimal() and 0 < int(shape[0]) < 10_000):
+        refuse(path, "'kpt_shape' must be the number of keypoints and of values for each, such as [17, 3]")
+    return int(shape[0]) if shape else None
+
+
+def numbers_as_names(path: Path) -> dict[int, str]:
+    """For a `data.yaml` that has only `nc`, the number of its classes."""
+    count = str(_read_yaml(path).get("nc", ""))
+    return {number: str(number) for number in range(int(count))} if count.isdecimal() and len(count) < 7 else {}
 
 
 def read_names(path: Path) -> dict[int, str]:
@@ -33,6 +36,7 @@ def read_names(path: Path) -> dict[int, str]:
     if path.suffix.lower() not in YAML_SUFFIXES:
         return dict(enumerate(filter(None, map(str.strip, read_text(path).splitlines()))))
     names = _read_yaml(path).get("names", [])
+    names = [] if names in ("", "~", "null") else names
     names = dict(enumerate(names)) if isinstance(names, list) else names
     if not isinstance(names, dict) or not all(str(key).isdecimal() and isinstance(names[key], str) for key in names):
         refuse(path, "'names' must be a list of names, or map class numbers to names")
@@ -54,7 +58,8 @@ def find_names(folder: Path) -> dict[int, str]:
 def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
     """The label files and the image files of one split of a YOLO `data.yaml`."""
     config = _read_yaml(path)
-    entries, root = config.get(split), config.get("path", "")
+    entries = next(filter(None, map(config.get, _SPLIT_KEYS.get(split, (split,)))), None)
+    root = str(config.get("path", "")).replace("\\", "/")
     entries = [entries] if isinstance(entries, str) else entries
     if not (entries and isinstance(entries, list) and all(entry and isinstance(entry, str) for entry in entries)):
         refuse(path, f"has no {split!r} split; its keys are {list(config)}")
@@ -63,7 +68,10 @@ def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
     for entry in entries:
         entry = entry.replace("\\", "/")
         # `path` is often another machine's, and exports write "../valid/images" for a folder beside the file.
-        places = [path.parent / str(root) / entry, path.parent / entry, path.parent / entry.removeprefix("../")]
+        places = [path.parent / root / entry, path.parent / entry, path.parent / entry.removeprefix("../")]
+        if root:  # which Ultralytics looks for in the working directory, and then in its folder of data sets
+            places[1:1] = [Path(root, entry), Path("datasets", root, entry)]
+        places += [Path(entry), path.parent / entry.removeprefix("data/")]
         place = next((p for p in places if p.exists() or _swap(p, "images", "labels").is_dir()), None)
         if place is None:
             refuse(
@@ -71,7 +79,7 @@ def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
                 f"the {split!r} split is at {places[0]}, where there are no images or labels; is it the right split?",
             )
         if place.is_file():
-            listed = [place.parent / line.strip() for line in read_text(place).splitlines() if line.strip()]
+            listed = _listed_images(place, path.parent)
             images += listed
             labels += filter(Path.exists, (_swap(image, "images", "labels").with_suffix(".txt") for image in listed))
             continue
@@ -85,23 +93,40 @@ def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
     return labels, images
 
 
+def _listed_images(image_list: Path, config_folder: Path) -> list[Path]:
+    """Lines may be relative to the list, the working directory or the `data.yaml`, and CVAT adds "data/"."""
+
+    def locate(line: str) -> Path:
+        roots = (image_list.parent, Path(), config_folder)
+        places = (root / own for own in (line, line.removeprefix("data/")) for root in roots)
+        found = (own for own in places if own.exists() or _swap(own, "images", "labels").with_suffix(".txt").exists())
+        return next(found, image_list.parent / line)
+
+    lines = (line.strip().replace("\\", "/") for line in read_text(image_list).splitlines())
+    return [locate(line) for line in lines if Path(line).name]
+
+
+def other_splits(path: Path, split: str) -> dict[str, set[str]]:
+    """The names of the images in each other split that can be read."""
+    stems = {}
+    for other in ("val", "test", "train"):
+        with suppress(ValueError, OSError):
+            if other != split:
+                stems[other] = {file.stem for files in split_files(path, other) for file in files}
+    return stems
+
+
+def voc_annotations(folder: Path) -> Path | None:
+    """The folder of XML files in the top folder of a VOC data set."""
+    inner = (entry for entry in folder.iterdir() if entry.name.lower() == "annotations" and entry.is_dir())
+    return next((entry for entry in inner if files_in(entry, (".xml",))), None)
+
+
 def images_near(labels: Path) -> list[Path]:
-    """The images in a label folder, or in its twin under `images`."""
-    folders = {labels, _swap(Path(os.path.abspath(labels)), "labels", "images")}
+    """The images in a label folder, in its twin under `images`, or in VOC's `JPEGImages`."""
+    whole = Path(os.path.abspath(labels))
+    folders = dict.fromkeys([whole, _swap(whole, "labels", "images"), whole.parent / "JPEGImages"])
     return [image for folder in folders if folder.is_dir() for image in files_in(folder, IMAGE_SUFFIXES)]
-
-
-def image_size(path: Path) -> tuple[int, int]:
-    """Height and width, as the image is shown."""
-    from PIL import Image
-
-    try:
-        with Image.open(path) as image:
-            # Only JPEG keeps its orientation in the header; asking other formats would decode them.
-            is_turned = image.format in ("JPEG", "MPO") and image.getexif().get(_EXIF_ORIENTATION) in _TURNED
-            return (image.width, image.height) if is_turned else (image.height, image.width)
-    except (OSError, Image.DecompressionBombError) as error:
-        refuse(path, f"its size cannot be read: {error}")
 
 
 def _swap(path: Path, old: str, new: str) -> Path:

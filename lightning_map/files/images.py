@@ -1,8 +1,7 @@
 """Line the predictions' images up with the ground truth's."""
 
-import unicodedata
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
@@ -10,13 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_map.files import datasets
-from lightning_map.files.annotations import Annotations, ImageInfo, refuse
-from lightning_map.files.disk import files_in, read_text, with_progress
-from lightning_map.files.sources import FileOptions
-
-# Where no image size is known, normalised boxes are scaled by this, YOLO's input size. No IoU changes.
-NOMINAL_SIDE = 640.0
+from lightning_map.files.annotations import Annotations, ImageInfo, closest_path, folded, refuse
+from lightning_map.files.disk import read_text
+from lightning_map.files.options import FileOptions
+from lightning_map.files.readings import settle_image_join
 
 _Key = Callable[[ImageInfo], Hashable]
 
@@ -24,10 +20,11 @@ _Key = Callable[[ImageInfo], Hashable]
 def join_images(ground_truth: Annotations, sides: list[Annotations], options: FileOptions) -> list[ImageInfo]:
     """The images to evaluate, in the order that breaks ties. Each side's `image` then indexes them, or is -1."""
     images = list(ground_truth.images)
-    positions = [np.arange(len(images)), *(_find_all(side, ground_truth, images) for side in sides)]
+    positions = [np.arange(len(images)), *(_find_all(side, ground_truth, images, options.join_by) for side in sides)]
     kept = list(range(len(images)))
     if options.image_list is not None:
         kept = _listed(Path(options.image_list), images)
+    kept = [index for index in kept if not images[index].is_skipped]
     ids = [image.id for image in images]
     keys: list[Any] = ids if has_integer_ids(images) else [str(image.id or image.stem) for image in images]
     if sides[0].orders_images and not has_integer_ids(images):
@@ -51,47 +48,34 @@ def join_images(ground_truth: Annotations, sides: list[Annotations], options: Fi
 
 
 def has_integer_ids(images: list[ImageInfo]) -> bool:
-    return all(isinstance(image.id, int) for image in images)
+    return all(isinstance(image.id, int) and abs(image.id) < 1 << 63 for image in images)
 
 
-def scale_to_pixels(
-    ground_truth: Annotations, sides: list[Annotations], images: list[ImageInfo], options: FileOptions
-) -> bool:
-    """Scale normalised boxes by their images' sizes. Returns false if all are normalised and sizes are unknown."""
-    filled = [side for side in (ground_truth, *sides) if len(side.boxes)]
-    normalised = [side for side in filled if side.normalised]
-    if not normalised:
-        return True
-    used = np.unique(np.concatenate([side.image for side in normalised]))
-    needed = [images[index] for index in used[used >= 0] if images[index].size is None]
-    files = ground_truth.image_files
-    if options.images is not None:
-        files = files_in(Path(options.images), datasets.IMAGE_SUFFIXES, recursive=True)
-    by_stem = {_folded(file.stem): file for file in files if file.exists()}
-    missing = [image.name for image in needed if _folded(image.name) not in by_stem]
-    if missing and (options.images is not None or len(normalised) < len(filled)):
-        problem = f"has normalised boxes, but the size of image {missing[0]!r} is unknown; give the folder of images"
-        refuse(normalised[0].path, problem)
-    if not missing:
-        for image in with_progress(needed, "Reading image sizes"):
-            image.size = datasets.image_size(by_stem[_folded(image.name)])
-    sizes = np.array([(NOMINAL_SIDE,) * 2 if missing else image.size or (0, 0) for image in images]).reshape(-1, 2)
-    for side in normalised:
-        side.boxes = side.boxes * np.tile(sizes[:, ::-1], 2)[side.image]
-    return not missing
+def distinct_names(images: list[ImageInfo]) -> list[str]:
+    """Their names, with as many folders as tell apart those that share one."""
+    names = [image.name for image in images]
+    for depth in range(2, 10):
+        counts = Counter(names)
+        if len(counts) == len(names):
+            break
+        names = [
+            "/".join([*PureWindowsPath(image.file).parts[-depth:-1], image.name])
+            if counts[name] > 1 and image.file
+            else name
+            for image, name in zip(images, names, strict=True)
+        ]
+    return names
 
 
-def _find_all(side: Annotations, ground_truth: Annotations, images: list[ImageInfo]) -> np.ndarray:
+def _find_all(side: Annotations, ground_truth: Annotations, images: list[ImageInfo], join_by: str | None) -> np.ndarray:
     """The position in `images` of each of the side's, adding those that have no label file."""
     if not side.images:
         return np.empty(0, dtype=np.int64)
-    found = _find_by_name(side.images, images)
-    # Ids come first, unless both sides name their images: two such files need not number them alike.
-    if side.images[0].stem is None or not ground_truth.images or ground_truth.images[0].stem is None:
-        found = _more_found(_find(side.images, _id, images, _id), found)
+    found = _find_best(side, ground_truth, images, join_by)
     if (found == -1).all():
         examples = f"one here is {side.images[0].name!r}" + (f", one there {images[0].name!r}" if images else "")
         refuse(side.path, f"has no image in common with {ground_truth.path}: {examples}")
+    is_numbered = has_integer_ids(images)
     for index in np.flatnonzero(found < 0).tolist():
         image = side.images[index]
         if found[index] == -2:
@@ -99,13 +83,34 @@ def _find_all(side: Annotations, ground_truth: Annotations, images: list[ImageIn
         if ground_truth.lists_all_images:
             side.refuse(side.image == index, f"the image {image.name!r} is not among those of {ground_truth.path}")
         found[index] = len(images)
-        images.append(ImageInfo(stem=image.name, size=image.size))
+        images.append(ImageInfo(image.id if is_numbered else None, image.name, image.size, file=image.file))
     for position, count in Counter(found.tolist()).most_common(1):
         if count > 1 and side.images[0].stem is not None:
             refuse(side.path, f"has several files or entries for the image {images[position].name!r}")
     for image, position in zip(side.images, found.tolist(), strict=True):
         images[position].size = images[position].size or image.size
     return found
+
+
+def _find_best(
+    side: Annotations, ground_truth: Annotations, images: list[ImageInfo], join_by: str | None
+) -> np.ndarray:
+    by_id = _find(side.images, _name if join_by == "id" and side.images[0].id is None else _id, images, _id)
+    if join_by == "id":
+        return by_id
+    by_name = _find_by_name(side.images, images)
+    if join_by == "name" or not ground_truth.images:
+        return by_name
+    # Names come first where both sides have them: two such files need not number their images alike.
+    if side.images[0].stem is not None and ground_truth.images[0].stem is not None:
+        for index in np.flatnonzero((by_name == -2) & (by_id >= 0)).tolist():
+            if _name(images[by_id[index]]) == _name(side.images[index]):
+                by_name[index] = by_id[index]
+        return by_name
+    is_open = (by_id >= 0).all() and (by_name >= 0).all() and (by_id != by_name).any()
+    if is_open and len(images) == len(ground_truth.images):
+        return by_name if settle_image_join(ground_truth, side, by_id, by_name) else by_id
+    return _more_found(by_id, by_name)
 
 
 def _find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray:
@@ -115,6 +120,17 @@ def _find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarra
         if (found == -1).any():
             looser = _find(wanted, own, images, theirs)
             found = np.where((found == -1) & ~np.isin(looser, found[found >= 0]), looser, found)
+    if (found == -2).any():
+        namesakes = defaultdict(list)
+        for position, image in enumerate(images):
+            namesakes[_name(image)].append(position)
+        for index in np.flatnonzero(found == -2).tolist():
+            own_file, positions = (
+                wanted[index].file,
+                namesakes[_name(wanted[index])] or namesakes[_name_without_suffix(wanted[index])],
+            )
+            if positions and (closest := closest_path(own_file, [images[p].file for p in positions])) is not None:
+                found[index] = positions[closest]
     return _more_found(found, _find(wanted, _name, images, _id)) if (found == -1).any() else found
 
 
@@ -132,7 +148,7 @@ def _find(wanted: list[ImageInfo], own: _Key, images: list[ImageInfo], theirs: _
 
 
 def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
-    wanted = [ImageInfo(stem=line.strip()) for line in read_text(path).splitlines() if line.strip()]
+    wanted = [ImageInfo(stem=line.strip(), file=line.strip()) for line in read_text(path).splitlines() if line.strip()]
     found = _find_by_name(wanted, images)
     if not (found >= 0).any():
         refuse(path, "names none of the images")
@@ -145,20 +161,16 @@ def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
     return sorted(set(found[found >= 0].tolist()))
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _id(image: ImageInfo) -> str | None:
     return None if image.id is None else str(image.id)
 
 
 def _name(image: ImageInfo) -> str:
-    return _folded(image.name)
+    return folded(image.name)
 
 
 def _name_without_suffix(image: ImageInfo) -> str:
-    return _folded(PureWindowsPath(image.name).stem)
+    return folded(PureWindowsPath(image.name).stem)
 
 
 def _number(image: ImageInfo) -> str | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_map.files.loading import Loaded
+from lightning_map.files.options import AnyPath
 from lightning_map.files.segmentations import compress
-from lightning_map.files.sources import AnyPath
 from lightning_map.geometry import Boxes
 from lightning_map.geometry.corners import corners_of, sides_of
 from lightning_map.geometry.strips import to_dense

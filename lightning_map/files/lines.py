@@ -43,6 +43,22 @@ class Lines:
             return None
         return table if table.shape == (len(self.texts), columns) else None
 
+    def by_length(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each length of line, shortest first: which lines `[m]` have it, and their numbers `[m, length]`."""
+        lengths = np.fromiter(map(len, map(str.split, self.texts)), np.int64, len(self.texts))
+        groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
+        try:
+            return [(rows, np.loadtxt([self.texts[row] for row in rows], comments=None, ndmin=2)) for rows in groups]
+        except ValueError:
+            bad = (index for index, text in enumerate(self.texts) if not all(map(is_number, text.split())))
+            self.refuse(next(bad, 0), "expected only numbers, with a point before any decimals")
+
+    def class_numbers(self, values: np.ndarray) -> np.ndarray:
+        bad = ~(np.abs(values) < 2**53) | (values != np.floor(values))
+        if bad.any():
+            self.refuse(int(bad.argmax()), "the class must be a whole number or a name")
+        return values.astype(np.int64)
+
     def named_numbers(self, columns: int, expected: str) -> tuple[list[str], np.ndarray]:
         """The name, which may have spaces, and the `[n, columns]` numbers that end each line."""
         rows = [text.rsplit(None, columns) for text in self.texts]

@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_map.files.annotations import Annotations, ImageInfo, refuse
+from lightning_map.files import datasets
+from lightning_map.files.annotations import Annotations, ImageInfo, envelopes, refuse
 from lightning_map.files.classes import Evidence, join_classes
-from lightning_map.files.images import has_integer_ids, join_images, scale_to_pixels
+from lightning_map.files.cleaning import check_ground_truth, load_as_yolo_does
+from lightning_map.files.images import distinct_names, has_integer_ids, join_images
+from lightning_map.files.options import AnyPath, FileOptions
+from lightning_map.files.pictures import ImageFiles, scale_to_pixels
+from lightning_map.files.readings import settle_box_formats
 from lightning_map.files.segmentations import encode_masks
-from lightning_map.files.sources import AnyPath, FileOptions, read_ground_truth, read_predictions
+from lightning_map.files.sources import read_ground_truth, read_predictions
 from lightning_map.inputs.batch import Batch, Rows
 from lightning_map.inputs.columns import Column, on_host
 from lightning_map.inputs.fields import Layout
@@ -34,6 +41,20 @@ class Loaded:
     image_ids: np.ndarray
     #: One for each path of predictions, on the CPU, with the images in the order that breaks ties.
     states: list[State]
+    images: list[ImageInfo]
+    image_files: ImageFiles
+
+    @cached_property
+    def image_fields(self) -> list[dict[str, Any]]:
+        """In the order of `image_ids`: the scalar fields of each entry in a COCO file's `images`, or none."""
+        entries = (image.entry or {} for image in self.images)
+        return [{key: value for key, value in own.items() if not isinstance(value, list | dict)} for own in entries]
+
+    @cached_property
+    def image_paths(self) -> dict[int | str, Path]:
+        """By image id, the files that can be found."""
+        paths = zip(self.image_ids.tolist(), map(self.image_files.find, self.images), strict=True)
+        return {image_id: path for image_id, path in paths if path is not None}
 
 
 def load(
@@ -45,20 +66,27 @@ def load(
     by_file: bool,
 ) -> Loaded:
     """The returned settings add what the files say. With `by_file`, an LVIS file chooses its own protocol."""
+    rules = next(iter(settings.scoring.protocols.values()))
     try:
-        ground_truth = read_ground_truth(Path(truth), options, settings)
-        sides = [read_predictions(Path(path), options, settings, ground_truth) for path in predictions]
-        _check_ground_truth(ground_truth, settings.layout.target["boxes"].default is None)
-        images = join_images(ground_truth, sides, options)
-        in_pixels = scale_to_pixels(ground_truth, sides, images, options)
+        if rules.arithmetic == "yolo":
+            settings = _with_yolo_sigmas(settings, Path(truth))
+        ground_truth = read_ground_truth(Path(truth), options, settings.layout)
+        sides = [read_predictions(Path(path), options, settings.layout, ground_truth) for path in predictions]
+        if rules.arithmetic == "yolo" and ground_truth.is_yolo:
+            load_as_yolo_does(ground_truth, rules.name)
+        check_ground_truth(ground_truth, settings.layout.target["boxes"].default is None)
+        images = _join_or_suggest_split(ground_truth, sides, options)
+        image_files = ImageFiles(ground_truth, options.images)
+        in_pixels = scale_to_pixels(ground_truth, sides, images, image_files)
     except OSError as error:
         refuse(error.filename or truth, f"cannot be read: {error.strerror}")
 
+    for side in sides if "masks" not in settings.layout.target else []:
+        settle_box_formats(ground_truth, side, side is sides[0] and options.prediction_box_format is None)
     if by_file and any("neg_category_ids" in image.fields for image in images):
         settings = replace(settings, protocol="lvis")
     settings = replace(settings, box_format=_agree_on_shape(ground_truth, sides))
     if not in_pixels:
-        rules = next(iter(settings.scoring.protocols.values()))
         if rules.arithmetic == "voc":
             refuse(
                 truth, f"has normalised boxes, but {rules.name} adds a pixel to each side; give the folder of images"
@@ -71,18 +99,36 @@ def load(
     settings = replace(settings, class_names=ground_truth.names | settings.scoring.class_names)
     if settings.scoring.class_frequencies is not None and settings.class_frequencies is None:
         settings = replace(settings, class_frequencies=ground_truth.frequencies)
-    ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else [image.name for image in images])
-    return Loaded(settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides])
+    ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else distinct_names(images))
+    return Loaded(
+        settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides], images, image_files
+    )
 
 
-def _check_ground_truth(ground_truth: Annotations, needs_boxes: bool) -> None:
-    sides = ground_truth.boxes[:, 2:] if ground_truth.boxes.shape[1] == 4 else ground_truth.boxes[:, :0]
-    is_bad = (~np.isfinite(ground_truth.boxes).all(1) & needs_boxes) | (sides < 0).any(1)
-    ground_truth.refuse(is_bad, "the box is not finite, or has a negative side")
-    if ground_truth.has_category_ids and ground_truth.names:
-        ground_truth.refuse(
-            ~np.isin(ground_truth.label, list(ground_truth.names)), "its category_id is not among the 'categories'"
+def _with_yolo_sigmas(settings: Settings, truth: Path) -> Settings:
+    """Ultralytics gives the keypoints of any skeleton but COCO's equal shares of 1."""
+    if "keypoints" in settings.layout.target and settings.keypoint_sigmas is None and datasets.is_config(truth):
+        count = datasets.keypoint_count(truth)
+        if count and count != settings.layout.target["keypoints"].shape[0]:
+            return replace(settings, keypoint_sigmas=[1 / count] * count)
+    return settings
+
+
+def _join_or_suggest_split(
+    ground_truth: Annotations, sides: list[Annotations], options: FileOptions
+) -> list[ImageInfo]:
+    try:
+        return join_images(ground_truth, sides, options)
+    except ValueError as error:
+        splits = (
+            datasets.other_splits(ground_truth.path, options.split) if datasets.is_config(ground_truth.path) else {}
         )
+        predicted = {image.name.lstrip("0") for image in sides[0].images}
+        for split, stems in splits.items():
+            is_own = predicted <= {image.name.lstrip("0") for image in ground_truth.images}
+            if not is_own and predicted <= {stem.lstrip("0") for stem in stems}:
+                raise ValueError(f"{error}. The predictions fit the {split!r} split: give --split {split}") from None
+        raise
 
 
 def _agree_on_shape(ground_truth: Annotations, sides: list[Annotations]) -> str:
@@ -93,8 +139,7 @@ def _agree_on_shape(ground_truth: Annotations, sides: list[Annotations]) -> str:
             x, y, width, height = side.boxes.T
             side.boxes = np.stack([x, y, x + width, y, x + width, y + height, x, y + height], 1)
         elif side.boxes.shape[1] == 8 and 8 not in widths:
-            corners = side.boxes.reshape(-1, 4, 2)
-            side.boxes = np.hstack([corners.min(1), np.ptp(corners, axis=1)])
+            side.boxes = envelopes(side.boxes)
     return "xyxyxyxy" if 8 in widths else "xywh"
 
 

@@ -35,11 +35,15 @@ def encode_masks(side: Annotations, rows: np.ndarray, image: np.ndarray, sizes: 
     return Ragged(join([p.values for p in parts], torch.int32), join([p.counts for p in parts], torch.int64))
 
 
-def _rasterise(polygons: list[list[float]], size: tuple[float, float] | None, index: int) -> Any:
+def _rasterise(polygons: list[Any], size: tuple[float, float] | None, index: int) -> Any:
     """With pycocotools, since no other rasteriser sets quite the same pixels."""
     if size is None or not polygons:
         raise RunLengthError(index, "is a polygon in an image without 'height' and 'width'" if polygons else "is empty")
     height, width = size_of({"size": [int(side) for side in size], "counts": ""}, index)
+    if not any(isinstance(polygon, list) for polygon in polygons):
+        polygons = [polygons]  # one polygon, without the list round it
+    if not all(isinstance(polygon, list) for polygon in polygons):
+        raise RunLengthError(index, "mixes numbers and lists of numbers")
     polygons = [polygon for polygon in polygons if len(polygon) >= 6]  # fewer points cover nothing
     if not polygons:
         return {"size": [height, width], "counts": [height * width]}

@@ -7,19 +7,28 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_map.files.annotations import Annotations, ImageInfo, numbered, refuse, to_xywh
+from lightning_map.files.annotations import (
+    Annotations,
+    ImageInfo,
+    is_normalised,
+    numbered,
+    refuse,
+    share_inside,
+    to_xywh,
+)
+from lightning_map.files.formats import refuse_foreign_line
 from lightning_map.files.lines import Lines, is_number
+from lightning_map.files.readings import refuse_inverted
+from lightning_map.files.yolo import Hints, read_yolo, refuse_track_ids
 
 PER_CLASS_NAME = re.compile(r"(?:comp\d\S*?_det_[a-z]+|task[12])_(.+)", re.IGNORECASE)
 _DOTA_HEADER = re.compile(r"\s*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
 _DIFFICULT = re.compile(r"\s+difficult\s*$", re.IGNORECASE)
-_NOT_BOXES = "Polygons, poses and oriented boxes in YOLO text are not read: use COCO JSON or DOTA files"
-_NORMALISED_LIMIT = 2.0
 _ENOUGH_BOXES = 20  # to tell one layout from another
 
 
 def read_per_image(
-    folder: Path, files: list[Path], is_truth: bool, kind: str | None, box_format: str | None
+    folder: Path, files: list[Path], is_truth: bool, kind: str | None, box_format: str | None, hints: Hints
 ) -> Annotations:
     """`kind` is `"yolo"`, `"text"`, or `None` to tell them apart by their values."""
     lines, columns = Lines(files), {}
@@ -27,36 +36,49 @@ def read_per_image(
     width = 4 if is_truth else 5
     table = lines.all_numbers(1 + width)
     if table is not None:
-        label, values = _class_numbers(lines, table[:, 0]), table[:, 1:]
+        label, values = lines.class_numbers(table[:, 0]), table[:, 1:]
     else:
+        refuse_foreign_line(lines.locate(0), lines.texts[0])
+        if kind != "text" and _has_longer_yolo_lines(lines, 1 + width):
+            return read_yolo(folder, lines, is_truth, hints)
         if is_truth:
             columns["difficult"] = np.array([_DIFFICULT.search(text) is not None for text in lines.texts])
             lines.texts = [_DIFFICULT.sub("", text) for text in lines.texts]
         label, names, values = _classes_and_values(lines, width)
 
     if is_truth:
-        boxes, normalised = values, kind == "yolo" or _is_normalised(values)
+        boxes, normalised = values, kind == "yolo" or is_normalised(values)
         may_be_plain = kind == "text" or (kind is None and (bool(names) or len(values) >= _ENOUGH_BOXES))
     else:
         score_last = kind == "yolo" or (kind is None and _has_score_last(folder, values, bool(names), box_format))
         boxes, columns["scores"] = (values[:, :4], values[:, 4]) if score_last else (values[:, 1:], values[:, 0])
-        normalised, may_be_plain = score_last or _is_normalised(boxes), not score_last
+        normalised, may_be_plain = score_last or is_normalised(boxes), not score_last
+    is_stated = box_format is not None
     if normalised and not (may_be_plain and box_format and _fits(boxes, box_format)):
         box_format = "cxcywh"  # the format given may be meant for the other side, in pixels
     boxes = to_xywh(boxes, box_format or "xyxy")
 
-    images = [ImageInfo(stem=path.stem) for path in files]
+    images = [ImageInfo(stem=path.stem, file=str(path)) for path in files]
     side = Annotations(folder, images, lines.file, label, names, boxes, lines.locate, columns)
     side.normalised, side.spells_classes = normalised, bool(names)
-    inverted = (boxes[:, 2:] < 0).any(1)
-    if not normalised and (is_truth or inverted.sum() > 0.2 * len(boxes)):  # a few inverted predictions are normal
-        side.refuse(inverted, f"the box has a negative side when read as {box_format or 'xyxy'}; set the box format")
-    if normalised and is_truth:
-        centres = boxes[:, :2] + boxes[:, 2:] / 2
-        side.refuse((centres > _NORMALISED_LIMIT).any(1), "the box is in pixels, but normalised ones are expected")
-    if normalised and kind != "yolo" and len(boxes) >= _ENOUGH_BOXES and _share_inside(boxes) < 0.6:
+    side.is_yolo = normalised and box_format == "cxcywh" and kind != "text" and not names
+    if not is_stated and (not normalised or (may_be_plain and (kind == "text" or bool(names) or not is_truth))):
+        side.assumed_format = box_format or "xyxy"
+    if not normalised and (is_truth or is_stated):
+        refuse_inverted(side, box_format or "xyxy")
+    if not is_truth and not may_be_plain:
+        refuse_track_ids(side)
+    if normalised and kind != "yolo" and len(boxes) >= _ENOUGH_BOXES and share_inside(boxes) < 0.6:
         refuse(folder, f"has normalised boxes, but read as {box_format}, many leave the image; set the box format")
     return side
+
+
+def _has_longer_yolo_lines(lines: Lines, length: int) -> bool:
+    """Whether the lines are of numbers alone, and some have more than a box."""
+    if not all(map(is_number, lines.texts[0].split())):
+        return False
+    longer = next((words for words in map(str.split, lines.texts) if len(words) > length), None)
+    return longer is not None and all(map(is_number, longer))
 
 
 def _classes_and_values(lines: Lines, width: int) -> tuple[np.ndarray, dict[int, str], np.ndarray]:
@@ -67,44 +89,27 @@ def _classes_and_values(lines: Lines, width: int) -> tuple[np.ndarray, dict[int,
     for number, name in names.items():
         first, *rest = name.split()
         if rest and is_number(rest[-1]) and (is_number(first) or not rest[-1].isdigit()):
-            lines.refuse(int((label == number).argmax()), f"too many values: expected {layout}. {_NOT_BOXES}")
+            lines.refuse(int((label == number).argmax()), f"too many values: expected {layout}")
     numeric = np.array(list(map(is_number, names.values())))
     if numeric.all():
-        return _class_numbers(lines, np.array(words, dtype=np.float64)), {}, values
+        return lines.class_numbers(np.array(words, dtype=np.float64)), {}, values
     return label, names, values
-
-
-def _class_numbers(lines: Lines, values: np.ndarray) -> np.ndarray:
-    bad = ~(np.abs(values) < 2**53) | (values != np.floor(values))
-    if bad.any():
-        lines.refuse(int(bad.argmax()), "the class must be a whole number or a name")
-    return values.astype(np.int64)
-
-
-def _is_normalised(boxes: np.ndarray) -> bool:
-    return not len(boxes) or bool((np.abs(boxes[:: len(boxes) // 1000 + 1]) > _NORMALISED_LIMIT).any(1).mean() < 0.5)
-
-
-def _share_inside(boxes: np.ndarray) -> float:
-    """Of normalised `xywh` boxes, with a little room for detectors that do not clip."""
-    near, sides = np.hsplit(boxes[:: len(boxes) // 2000 + 1], 2)
-    return float(((near > -0.03) & (sides >= 0) & (near + sides < 1.03)).all(1).mean())
 
 
 def _fits(boxes: np.ndarray, box_format: str) -> bool:
     """Whether normalised boxes make as much sense in `box_format` as they do as centre and size."""
     given, centred = to_xywh(boxes, box_format), to_xywh(boxes, "cxcywh")
-    return not len(boxes) or _share_inside(given) >= _share_inside(centred)
+    return not len(boxes) or share_inside(given) >= share_inside(centred)
 
 
 def _has_score_last(folder: Path, values: np.ndarray, has_names: bool, box_format: str | None) -> bool:
     """Whether five values are YOLO's box and score, not a score and a box."""
-    if not len(values) or not _is_normalised(values[:, :4]):
+    if not len(values) or not is_normalised(values[:, :4]):
         if len(values) and (np.abs(values[:, 4]) <= 1).all() and (values[:, 0] > 1).any():
             refuse(folder, "seems to have boxes in pixels with the confidence last; it must follow the class")
         return False
-    as_yolo = _share_inside(to_xywh(values[:, :4], "cxcywh"))
-    as_plain = max(_share_inside(to_xywh(values[:, 1:], layout)) for layout in ("cxcywh", box_format or "cxcywh"))
+    as_yolo = share_inside(to_xywh(values[:, :4], "cxcywh"))
+    as_plain = max(share_inside(to_xywh(values[:, 1:], layout)) for layout in ("cxcywh", box_format or "cxcywh"))
     if has_names:  # which YOLO never writes
         return as_yolo > as_plain + 0.2
     if as_plain <= as_yolo + 0.05:

@@ -1,6 +1,5 @@
 """Pascal VOC XML, one file for each image."""
 
-import codecs
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -8,7 +7,8 @@ from xml.parsers import expat
 import numpy as np
 
 from lightning_map.files.annotations import Annotations, ImageInfo, numbered, refuse, to_xywh
-from lightning_map.files.disk import read_bytes, with_progress
+from lightning_map.files.disk import read_text, with_progress
+from lightning_map.files.formats import refuse_format
 
 MAX_DEPTH = 100
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
@@ -17,9 +17,9 @@ _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True
 def read_voc(folder: Path, files: list[Path]) -> Annotations:
     images, image, names, corners, difficult, places = [], [], [], [], [], []
     for index, path in enumerate(with_progress(files, f"Reading {folder.name}")):
-        root = _parse(path)
+        root = parse_xml(path)
         if root.tag != "annotation":
-            refuse(path, f"is not a Pascal VOC file: it starts with <{root.tag}>, not <annotation>")
+            refuse_format(path, f"is not a Pascal VOC file: it starts with <{root.tag}>, not <annotation>")
         height, width = (_number(path, root, f"size/{side}", default="0") for side in ("height", "width"))
         images.append(ImageInfo(stem=path.stem, size=(height, width) if height > 0 and width > 0 else None))
         for item in root.findall("object"):
@@ -52,18 +52,18 @@ def _number(place: object, element: Element, child: str, default: str = "") -> f
         refuse(place, f"<{child}> must be a number, got {text[:40]!r}")
 
 
-def _parse(path: Path) -> Element:
-    """With lower-case tags, and each element's line as its one attribute."""
+def parse_xml(path: Path) -> Element:
+    """With lower-case tags, and each element's line among its attributes."""
     builder, parser = TreeBuilder(), expat.ParserCreate()
-    data = read_bytes(path).removeprefix(codecs.BOM_UTF8)
-    blank_lines = data.count(b"\n", 0, len(data) - len(data.lstrip()))
+    data = read_text(path)
+    blank_lines = data.count("\n", 0, len(data) - len(data.lstrip()))
     open_tags: list[str] = []
 
-    def start(tag: str, _: object) -> None:
+    def start(tag: str, attributes: dict[str, str]) -> None:
         open_tags.append(tag.lower())
         if len(open_tags) > MAX_DEPTH:
             raise ValueError(f"elements are nested more deeply than the limit of {MAX_DEPTH}")
-        builder.start(open_tags[-1], {"line": str(parser.CurrentLineNumber + blank_lines)})
+        builder.start(open_tags[-1], attributes | {"line": str(parser.CurrentLineNumber + blank_lines)})
 
     def refuse_entity(*_: object) -> None:
         raise ValueError("entity declarations are refused, as they can expand without limit")

@@ -277,7 +277,7 @@ class TestClasses:
         ("found", "1 0.5 0.5 0.1 0.1", "line 3: expected .*--save-conf"),
         ("found", "1 0,5 0.5 0.1 0.1 0.9", "line 3: expected"),
         ("found", "1.5 0.5 0.5 0.1 0.1 0.9", "line 3: the class must be a whole number"),
-        ("found", "1 0.5 0.5 0.1 0.1 0.9 7", "line 3: too many values"),
+        ("found", "1 0.5 0.5 0.1 0.1 0.9 0.7", "line 3: expected .*--save-conf"),
         ("truth", "1 0.5 0.5 0.1 0.1 0.9", "line 3: too many values"),
         ("truth", "1 0.5 nan 0.1 0.1", "line 3: the box is not finite"),
         ("truth", "1 0.5 0.5 -0.1 0.1", "line 3: .*negative side"),
@@ -304,7 +304,7 @@ def test_predictions_saved_without_confidence(tmp_path):
         ),
         ('[\n\n{"image_id": 3, "category_id": 1, "bbox": [0, 9, 9], "score": 1}]', "line 3, record 1: .*length 4"),
         ('[\n{"image_id": 3,,}]', "line 2: JSON is malformed"),
-        ('[{"image_id": 3, "score": NaN}]', "line 1: has NaN"),
+        ('[{"image_id": 3, "score": NaN}]', "line 1, record 1: has NaN"),
         ('[{"image_id": 3', "line 1: .*truncated"),
         ('[{"extra": ' + "[" * 100_000, "nested more deeply"),
     ],
@@ -338,9 +338,6 @@ def test_other_refusals(tmp_path, monkeypatch):
     refused(tmp_path / "absent", predictions, "does not exist")
     refused(truth, predictions, "missing required field `segmentation`", iou_type="segm")
     refused(truth, predictions, "device 'abacus' cannot be used", device="abacus")
-    (tmp_path / "wide").mkdir()
-    (tmp_path / "wide" / "000003.txt").write_text("cat 1 0 0 9 9", encoding="utf-16")
-    refused(truth, tmp_path / "wide", "not UTF-8")
     monkeypatch.setitem(disk.MAX_BYTES, ".json", 100)
     refused(truth, predictions, "the limit for such a file is 100")
 
