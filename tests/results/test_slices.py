@@ -193,14 +193,15 @@ def test_tags_are_stored(tmp_path):
 
 @pytest.mark.parametrize("has_ids", [True, False])
 @pytest.mark.parametrize("world", [2, 4])
-def test_ranks_and_repeated_images(world, has_ids):
+def test_ranks_and_repeated_images(world, has_ids, device):
     preds, target = generate(Workload(6, 3, 4, 10))
     target = [{key: item[key] for key in item if has_ids or key != "image_id"} for item in tagged(target)]
     dealt = [index % 6 for index in range(-(-6 // world) * world)]
-    metrics = [filled(*([side[i] for i in dealt[rank::world]] for side in (preds, target))) for rank in range(world)]
+    shards = [[[side[i] for i in dealt[rank::world]] for side in (preds, target)] for rank in range(world)]
+    metrics = [filled(*shard, device) for shard in shards]
     # The other ranks ask only for `compute`, and must still send all that a report needs.
     report = as_ranks(lambda metric: metric.report() if metric is metrics[0] else metric.compute(), metrics)
-    alone = filled(preds, target).report()
+    alone = filled(preds, target, device).report()
     assert members(report, "time") == BY_TIME
     assert report.slices("time").to_dict() == alone.slices("time").to_dict()
     assert everything(report) == everything(alone)
