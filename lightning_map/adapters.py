@@ -37,7 +37,7 @@ def from_detr(
         outputs: Has `logits` `[B, Q, C]` and normalised `cxcywh` `pred_boxes` `[B, Q, 4]`, as keys or attributes.
             Or the tuple of NumPy arrays that the Hugging Face Trainer hands over as one batch's predictions.
         targets: For each image, `class_labels`, normalised `boxes` and `orig_size`; and if there are any, `image_id`,
-            `iscrowd` and `area`. Areas are in pixels of the resized image's `size`, or without one, of the original.
+            `tags`, `iscrowd` and `area`. Areas are in pixels of the resized image's `size`, or else of the original.
         pixel_mask: The processor's `[B, H, W]`, if it padded the batch. It then normalises the labels to the padded
             size, whereas pretrained models predict relative to the image alone; the mask undoes that.
         sigmoid: For the models without a no-object class, such as Deformable DETR and RT-DETR, whose detections are
@@ -77,7 +77,11 @@ def from_detr(
     )
     target = [
         {"boxes": own_boxes, "labels": torch.as_tensor(image["class_labels"])}
-        | {key: own_areas if key == "area" else image[key] for key in ("image_id", "iscrowd", "area") if key in image}
+        | {
+            key: own_areas if key == "area" else image[key]
+            for key in ("image_id", "tags", "iscrowd", "area")
+            if key in image
+        }
         for image, own_boxes, own_areas in scaled
     ]
     if pixel_mask is None and all("size" in image for image in targets) and _look_padded(sizes, resized):

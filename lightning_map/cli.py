@@ -2,12 +2,9 @@
 
 import argparse
 import io
-import json
-import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning_map import __version__
@@ -42,73 +39,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any]) -> int:
-    truth, predictions, baseline = (options.pop(name, None) for name in ("truth", "predictions", "compare"))
-    to_json, to_csv, plots_folder, minimum = (
-        options.pop(name, None) for name in ("json", "csv", "plots", "fail_under")
-    )
-    diagnose, bootstrap = options.pop("diagnose", False), options.pop("bootstrap", False)
-    confusion = options.pop("confidence", CONFIDENCE), options.pop("confusion_iou", CONFUSION_IOU)
-    if to_json == to_csv == "-":
-        raise ValueError("--json and --csv cannot both go to standard output; give one of them a file")
-    inputs = {Path(path).resolve() for path in (truth, predictions, baseline) if path}
-    for output in filter(None, (to_json, to_csv)):
-        if Path(output).resolve() in inputs:
-            raise ValueError(f"{output} is an input, and would be overwritten")
+    from lightning_map.command import Command
 
-    from lightning_map.results.findings import ON_THE_COMMAND_LINE
-    from lightning_map.saved import SavedRun
-
-    run = SavedRun(
-        truth, [predictions, baseline] if baseline else [predictions], limit_advice=ON_THE_COMMAND_LINE, **options
-    )
-    report = run.report()
-    extras: dict[str, Any] = {}
-    if bootstrap:
-        extras["interval"] = report.bootstrap()
-    if diagnose:
-        extras["diagnosis"] = run.diagnosis(*confusion)
-    if baseline:
-        extras["comparison"] = report.compare(run.report(1))
-
-    if plots_folder:
-        _save_plots(Path(plots_folder), report, extras.get("diagnosis"))
-    if to_json:
-        text = json.dumps(report.to_dict() | {name: extra.to_dict() for name, extra in extras.items()}, indent=2)
-        _show(text + "\n") if to_json == "-" else Path(to_json).write_text(text + "\n")
-    if to_csv:
-        _show(report.to_csv()) if to_csv == "-" else report.to_csv(to_csv)
-    if "-" not in (to_json, to_csv):
-        sections = [f"mAP {extra}" if name == "interval" else str(extra) for name, extra in extras.items()]
-        _show("\n\n".join([str(report), *sections]) + "\n")
-
-    for part in report.parts():
-        value = part.scalars()["map"]
-        if minimum is not None and not value >= minimum:
-            print(f"lightning-map: {part.key_prefix}map is {value:.6f}, under {minimum:g}", file=sys.stderr)
-            return BELOW_MINIMUM
+    command = Command(options)
+    command.put_out()
+    if shortfall := command.shortfall():
+        print(f"lightning-map: {shortfall}", file=sys.stderr)
+        return BELOW_MINIMUM
     return 0
 
 
-def _show(text: str) -> None:
+def _demand(text: str) -> dict[str, float]:
+    name, _, value = text.partition("=")
+    name = name.replace("-", "_")
     try:
-        print(text, end="", flush=True)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough; --fail-under must still be checked
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _save_plots(folder: Path, report: Any, diagnosis: Any) -> None:
-    from lightning_map.results import plots
-
-    folder.mkdir(parents=True, exist_ok=True)
-    sources = [(part.key_prefix, part) for part in report.parts()] + [("", diagnosis)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph ")  # matplotlib gives one for each character
-        for prefix, source in sources:
-            for method in (name for name in dir(source) if name.startswith("plot_")):
-                getattr(source, method)().savefig(folder / f"{prefix}{method.removeprefix('plot_')}.png", dpi=200)
-    if not plots.can_draw("".join(report.class_names)):
-        message = "Some class names need a font that the plots cannot find; install one such as Noto Sans CJK."
-        warnings.warn(message, stacklevel=1)
+        if name in ("precision", "recall", "false_positives_per_image"):
+            return {name: float(value)}
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be like precision=0.9, recall=0.8 or false-positives-per-image=1: {text!r}")
 
 
 def _fraction(text: str) -> float:
@@ -170,11 +119,27 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("output").add_argument
     add("--json", nargs="?", const="-", metavar="FILE", help="print the report as JSON, or write it to FILE")
     add("--csv", nargs="?", const="-", metavar="FILE", help="print a row for each class as CSV, or write it to FILE")
+    add("--html", metavar="FILE", help="write one page with everything, and a gallery if the images are found")
+    add("--save", metavar="FILE", help="save the report, for --compare or Report.load")
     add("--plots", metavar="DIR", help="save the plots there")
     add("--fail-under", type=_fraction, metavar="MAP", help="exit with status 1 if the mAP is lower")
+
+    add = parser.add_argument_group("decisions").add_argument
     add("--bootstrap", action="store_true", help="add a 95%% interval for the mAP")
-    add("--compare", metavar="BASELINE", help="add a paired comparison with these other predictions")
+    add("--compare", metavar="BASELINE", help="add a paired comparison with other predictions or a saved report")
+    add("--on-common", action="store_true", help="compare on the images that both have, with the same labels")
+    add("--slices", nargs="+", metavar="TAG", help="add the mAP by a field of the COCO images or a column of --tags")
+    add("--tags", metavar="FILE", help="a CSV table with a row for each image: its name or id, then its tags")
+    add("--confidence-for", type=_demand, metavar="DEMAND", help="add the threshold for one such as precision=0.9")
+    add("--label", metavar="CLASS", help="the class for --confidence-for (default: all together)")
+    add("--calibration", action="store_true", help="add how well the scores foretell precision")
+    add("--lrp", action="store_true", help="add optimal LRP")
+
+    add = parser.add_argument_group("mistakes").add_argument
     add("--diagnose", action="store_true", help="add error types, confusions and the worst images")
-    add("--confidence", type=float, metavar="SCORE", help=f"for --diagnose (default: {CONFIDENCE})")
-    add("--confusion-iou", type=_fraction, metavar="IOU", help=f"for --diagnose (default: {CONFUSION_IOU})")
+    add("--errors", nargs="?", type=int, const=10, metavar="COUNT", help="add the costliest single errors")
+    add("--suspect-labels", nargs="?", type=int, const=10, metavar="COUNT", help="add the likeliest wrong labels")
+    add("--gallery", metavar="PATH", help="save pictures of the errors, as one image file or in a folder")
+    add("--confidence", type=float, metavar="SCORE", help=f"default: {CONFIDENCE} for --diagnose, and else the best")
+    add("--confusion-iou", type=_fraction, metavar="IOU", help=f"of the confusion matrix (default: {CONFUSION_IOU})")
     return parser

@@ -1,12 +1,10 @@
 """`MeanAveragePrecision`: it collects batches, and leaves the work to the engine."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 from torch import Tensor
 from torchmetrics.utilities.prints import rank_zero_warn
 
@@ -25,7 +23,7 @@ from lightning_map.integrations.samplers import announced_padding
 from lightning_map.integrations.torchmetrics import StateMetric
 from lightning_map.ops import working_device
 from lightning_map.protocols import Protocol
-from lightning_map.results.diagnosis import Diagnosis
+from lightning_map.results.diagnosis import Diagnosis, confidence_to_diagnose
 from lightning_map.results.findings import describe
 from lightning_map.results.report import Report
 from lightning_map.results.summary import Summary
@@ -151,7 +149,7 @@ class MeanAveragePrecision(StateMetric):
 
         For an image, both sides have integer `labels` `[n]` and, by IoU type, `boxes` `[n, 4]`, `masks` `[n, H, W]` or
         `keypoints` `[n, K, 3]`. Predictions have `scores` `[n]`. Targets may add `iscrowd`, `area` and `difficult`
-        `[n]`, an `image_id`, and for LVIS `neg_category_ids` and `not_exhaustive_category_ids`.
+        `[n]`, an `image_id`, `tags`, and for LVIS `neg_category_ids` and `not_exhaustive_category_ids`.
 
         For a whole batch, each has the images as its first axis, such as `boxes` `[B, N, 4]` and `image_id` `[B]`, and
         an optional `valid` `[B, N]` marks the real rows.
@@ -227,7 +225,9 @@ class MeanAveragePrecision(StateMetric):
             if figures:
                 log.figures(report)
             if diagnose or images is not None:
-                diagnosis = self._diagnosis(padding, _best_confidence(report) if confidence is None else confidence)
+                diagnosis = self._diagnosis(
+                    padding, confidence_to_diagnose(report) if confidence is None else confidence
+                )
                 log.diagnosis(diagnosis)
                 if images is not None:
                     log.gallery(diagnosis, images)
@@ -238,7 +238,7 @@ class MeanAveragePrecision(StateMetric):
     def to_html(self, path: str | PathLike[str], **options: Any) -> Report:
         """Write `Report.to_html`'s page, with the diagnosis at the best confidence. Call it on every rank."""
         report = self._report()
-        diagnosis = self._diagnosis(None, _best_confidence(report))
+        diagnosis = self._diagnosis(None, confidence_to_diagnose(report))
         if self._is_rank_zero:
             report.to_html(path, diagnosis=diagnosis, **options)
         return report
@@ -322,12 +322,6 @@ class MeanAveragePrecision(StateMetric):
             if hint := suggest_fix(self._state, self._settings, values, evaluation.findings, memory):
                 rank_zero_warn(hint)
         return values
-
-
-def _best_confidence(report: Report) -> float:
-    """Just below the report's, which is some detection's score: the confusion matrix keeps only what is above."""
-    best = report.best_confidence
-    return CONFIDENCE if math.isnan(best) else float(np.nextafter(np.float32(best), np.float32(-math.inf)))
 
 
 def _scalars_of(result: Any) -> Any:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from lightning_map.engine.pipeline import Evaluation, evaluate
 from lightning_map.files.classes import Evidence
 from lightning_map.files.loading import Loaded, load
 from lightning_map.files.options import AnyPath, FileOptions
+from lightning_map.files.tags import tags_of
 from lightning_map.inputs.state import State
 from lightning_map.ops import CPU
 from lightning_map.results.diagnosis import Diagnosis
@@ -44,6 +46,7 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
             - `names`: a class list for files that have only numbers. `prediction_names`: the predictions' own.
             - `images`: a folder of the images, for their sizes.
             - `image_list`: a file that names the images to evaluate, one on each line.
+            - `tags`: a CSV table of the images' tags, for `Report.slices`. The fields of COCO images are tags too.
             - `device`: where to compute; `"cpu"` by default.
     """
     return SavedRun(truth, [predictions], **options).report()
@@ -70,6 +73,7 @@ class SavedRun:
         predictions: list[AnyPath],
         device: str | torch.device = "cpu",
         limit_advice: str = IN_PYTHON,
+        tags: AnyPath | None = None,
         **options: Any,
     ) -> None:
         self.device = _usable(device)
@@ -78,9 +82,10 @@ class SavedRun:
             **{field.name: options.pop(field.name) for field in fields(FileOptions) if field.name in options}
         )
         self.loaded = load(truth, predictions, reading, Settings(**options), _class_evidence, "protocol" not in options)
+        self.tags = tags_of(self.loaded.images, None if tags is None else Path(tags))
 
     def report(self, index: int = 0) -> Report:
-        return Report(self._finished(evaluate(self._job(index))))
+        return Report(replace(self._finished(evaluate(self._job(index))), tags=self.tags))
 
     def diagnosis(self, confidence: float, iou: float | None) -> Diagnosis:
         return Diagnosis(self._finished(examine(self._job(0), None, confidence, iou)))

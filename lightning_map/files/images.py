@@ -98,7 +98,7 @@ def _find_best(
     by_id = _find(side.images, _name if join_by == "id" and side.images[0].id is None else _id, images, _id)
     if join_by == "id":
         return by_id
-    by_name = _find_by_name(side.images, images)
+    by_name = find_by_name(side.images, images)
     if join_by == "name" or not ground_truth.images:
         return by_name
     # Names come first where both sides have them: two such files need not number their images alike.
@@ -113,7 +113,7 @@ def _find_best(
     return _more_found(by_id, by_name)
 
 
-def _find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray:
+def find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray:
     """Each by the strictest spelling of its name that leads to an image still free, or all by id if that finds more."""
     found = np.full(len(wanted), -1)
     for own, theirs in ((attrgetter("name"),) * 2, (_name, _name), (_name_without_suffix, _name), (_number, _number)):
@@ -149,7 +149,7 @@ def _find(wanted: list[ImageInfo], own: _Key, images: list[ImageInfo], theirs: _
 
 def _listed(path: Path, images: list[ImageInfo]) -> list[int]:
     wanted = [ImageInfo(stem=line.strip(), file=line.strip()) for line in read_text(path).splitlines() if line.strip()]
-    found = _find_by_name(wanted, images)
+    found = find_by_name(wanted, images)
     if not (found >= 0).any():
         refuse(path, "names none of the images")
     unknown = [image.name for image, position in zip(wanted, found, strict=True) if position < 0]

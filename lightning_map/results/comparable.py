@@ -46,7 +46,8 @@ def pair_images(ours: Evaluation, theirs: Evaluation, iou_type: str, on_common: 
     pairing = max(pairings, key=lambda pairing: len(pairing.ours))
     if pairing.left_out and not (on_common and len(pairing.ours)):
         rest = len(pairing.ours)
-        advice = f"Pass `on_common=True` to compare on the other {rest:,}" if rest else "They agree on no image"
+        remedy = f"Pass `on_common=True`, or to the command --on-common, to compare on the other {rest:,}"
+        advice = remedy if rest else "They agree on no image"
         raise ValueError(
             f"Reports can be compared only on the same images and ground truth: {described(pairing.left_out)}. {advice}"
         )

@@ -1,9 +1,11 @@
 """`Diagnosis`: why the mAP is what it is."""
 
+import math
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,6 +13,7 @@ from torch.nn.functional import pad
 from lightning_map.analysis.errors import ERROR_TYPES, error_costs, error_counts
 from lightning_map.analysis.examination import Examination
 from lightning_map.analysis.suspects import SUSPECT_TYPES
+from lightning_map.choices import CONFIDENCE
 from lightning_map.inputs.image_ids import shown_ids
 from lightning_map.ops import distinct_labels, indices_of, rows_at
 from lightning_map.results import plots
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
     from lightning_map.results.gallery import Gallery
     from lightning_map.results.photos import PhotoSource
+    from lightning_map.results.report import Report
 
 _ROWS_SHOWN = 10
 _MOST_CLASSES_DRAWN = 12
@@ -191,6 +195,12 @@ class Diagnosis(Tabulated):
             TextTable(f"Worst images, from confidence {self.confidence:g}", ["Image", "TP", "FP", "FN"], worst),
         ]
         return [table for table in tables if table.rows]
+
+
+def confidence_to_diagnose(report: "Report") -> float:
+    """Just below the report's best, which is some detection's score: the confusion matrix keeps only what is above."""
+    best = report.best_confidence
+    return CONFIDENCE if math.isnan(best) else float(np.nextafter(np.float32(best), np.float32(-math.inf)))
 
 
 def _check_selection(kind: str | None, kinds: tuple[str, ...], count: int | None) -> None:

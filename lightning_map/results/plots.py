@@ -54,7 +54,7 @@ def canvas(width: float, height: float, is_laid_out: bool = False) -> Iterator["
         "legend.frameon": False,
     }
     with rc_context(style):
-        yield Figure(figsize=(width, height), dpi=150, layout="none" if is_laid_out else "compressed")
+        yield Figure(figsize=(width, height), dpi=150, layout="none" if is_laid_out else "compressed")  # type: ignore[arg-type]
 
 
 def _fonts() -> list[str]:
