@@ -13,6 +13,7 @@ SUITES = {
     "launches": "boxes",
     "diagnosis": "boxes",
     "decisions": "decisions",
+    "showing": "showing",
     "map_coordinates": "growth",
     "many_ranks": "growth",
     "options_cost": "growth",
