@@ -1,5 +1,6 @@
-"""The coco workload from JSON and from YOLO text files."""
+"""The coco workload from JSON, from CSV and from YOLO text files."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def files(options: Options) -> None:
         sizes = {images: generate(replace(WORKLOADS["coco"], images=images), options.seed) for images in (500, 5_000)}
         as_json = {images: _save_json(Path(folder, f"json{images}"), *data) for images, data in sizes.items()}
         as_yolo = {images: _save_yolo(Path(folder, f"yolo{images}"), *data) for images, data in sizes.items()}
+        as_csv = {images: _save_csv(paths) for images, paths in as_json.items()}
         contestants = {"ours": partial(ours, as_json[5_000])}
         contestants |= {name: partial(theirs, library, as_json[5_000]) for name, library in peers.LIBRARIES.items()}
         header("coco from JSON files, imports aside (ms)", "Ours", *peers.LIBRARIES, "Speed-up")
@@ -41,7 +43,7 @@ def files(options: Options) -> None:
         command = [sys.executable, "-c", "from lightning_map.cli import main; main()", *as_json[5_000]]
         jobs = {
             f"{kind}, {images:,} images": partial(ours, paths)
-            for kind, saved in (("JSON", as_json), ("YOLO text", as_yolo))
+            for kind, saved in (("JSON", as_json), ("CSV", as_csv), ("YOLO text", as_yolo))
             for images, paths in saved.items()
         }
         jobs["the whole command, JSON, 5,000 images"] = partial(
@@ -64,6 +66,17 @@ def _save_json(folder: Path, preds: Images, target: Images) -> list[Path]:
     (folder / "truth.json").write_text(json.dumps(peers.dataset(target, **peers.box_fields(target))))
     (folder / "results.json").write_text(json.dumps(results))
     return [folder / "truth.json", folder / "results.json"]
+
+
+def _save_csv(as_json: list[Path]) -> list[Path]:
+    """The same numbers, beside the JSON files."""
+    truth, results = (json.loads(path.read_text()) for path in as_json)
+    for path, records, last in zip(as_json, (truth["annotations"], results), ("iscrowd", "score"), strict=True):
+        with path.with_suffix(".csv").open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["image_id", "category_id", "xmin", "ymin", "width", "height", last])
+            writer.writerows([own["image_id"], own["category_id"], *own["bbox"], own[last]] for own in records)
+    return [path.with_suffix(".csv") for path in as_json]
 
 
 def _save_yolo(folder: Path, preds: Images, target: Images) -> list[Path]:

@@ -96,8 +96,10 @@ def refuse(where: object, problem: str) -> NoReturn:
 
 def numbered(names: list[str]) -> tuple[np.ndarray, dict[int, str]]:
     """Number the distinct `names` in alphabetical order: each one's number, and the name of each number."""
-    number = {name: index for index, name in enumerate(sorted(set(names)))}
-    return np.fromiter(map(number.__getitem__, names), np.int64, len(names)), dict(enumerate(number))
+    composed = {name: unicodedata.normalize("NFC", name) for name in set(names)}
+    position = {name: index for index, name in enumerate(sorted(set(composed.values())))}
+    number = {name: position[own] for name, own in composed.items()}
+    return np.fromiter(map(number.__getitem__, names), np.int64, len(names)), dict(enumerate(position))
 
 
 def stem_of(file: str) -> str:

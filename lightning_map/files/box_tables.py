@@ -15,7 +15,7 @@ _IMAGE = ("imagepath", "filename", "filepath", "imagename", "image", "file", "pa
 _LABEL = ("label", "labelname", "classname", "class", "categoryname", "category", "name", "classid", "categoryid")
 _SCORE = ("score", "confidence", "conf", "scores")
 _FLAGS = {"iscrowd": ("iscrowd", "isgroupof"), "difficult": ("difficult",)}
-_BOXES = {
+_BOXES: dict[tuple[str, ...], str] = {
     ("xmin", "ymin", "xmax", "ymax"): "xyxy",
     ("x1", "y1", "x2", "y2"): "xyxy",
     ("left", "top", "right", "bottom"): "xyxy",
@@ -66,15 +66,12 @@ def read_box_table(path: Path, is_truth: bool, box_format: str | None) -> Annota
     (image, files), (label, classes) = (_distinct(*own) for own in words[:2])
     is_id = header[texts[0]] == "imageid" and all(re.fullmatch(r"0|[1-9]\d{0,17}", file) for file in files)
     images = [ImageInfo(int(file)) if is_id else ImageInfo(stem=stem_of(file), file=file) for file in files]
-    if len(sizes) == 2:
-        stated = np.zeros((len(images), 2))
-        stated[image] = values[:, -2:]
-        for info, (height, width) in zip(images, stated.tolist(), strict=True):
-            info.size = (height, width) if height > 0 and width > 0 else None
     is_open = box[0] == "x"
     read_as = (box_format if is_open else None) or _BOXES[box]
     side = Annotations(path, images, image, label, {}, to_xywh(values[:, :4], read_as), table.locate)
     side.assumed_format = read_as if is_open and not box_format else None
+    if len(sizes) == 2:
+        _set_sizes(side, values[:, -2:])
     if "" in files:
         side.refuse(image == files.index(""), "names no image")
     for key, (codes, distinct) in zip(flags, words[2:], strict=True):
@@ -92,6 +89,15 @@ def read_box_table(path: Path, is_truth: bool, box_format: str | None) -> Annota
     _number_classes(side, classes)
     side.normalised, side.is_results_list = is_normalised(side.boxes), not is_truth
     return side
+
+
+def _set_sizes(side: Annotations, sizes: np.ndarray) -> None:
+    """From each row's height and width, unless those are the box's and not the image's."""
+    if len(sizes) and (np.abs(sizes[:, ::-1] - side.boxes[:, 2:]) <= 1.5).all(1).mean() < 0.9:
+        stated = np.zeros((len(side.images), 2))
+        stated[side.image] = sizes
+        for info, (height, width) in zip(side.images, stated.tolist(), strict=True):
+            info.size = (height, width) if height > 0 and width > 0 else None
 
 
 def _number_classes(side: Annotations, classes: list[str]) -> None:

@@ -46,6 +46,15 @@ def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidenc
         side.label = np.array([mapping[number] for number in used])[np.searchsorted(used, side.label)]
 
 
+def warn_of_misspelt_classes(ground_truth: Annotations) -> None:
+    """Names that are typed for each object may differ by accident, as "Cat" and "cat" do."""
+    spellings: dict[str, str] = {}
+    for name in ground_truth.names.values() if ground_truth.spells_classes else []:
+        if (first := spellings.setdefault(_loosely(name), name)) != name:
+            message = f"{ground_truth.path} has both {first!r} and {name!r}, which count as two classes."
+            warnings.warn(f"{message} If they are one, spell them alike.", stacklevel=2)
+
+
 def _by_name(ground_truth: Annotations, side: Annotations) -> _Mapping:
     """The ground truth's label for each entry of the side's class list, or a new label where they have none."""
     if side.names == ground_truth.names:
@@ -170,4 +179,4 @@ def _check_agreement(ground_truth: Annotations, side: Annotations, mapping: _Map
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".")

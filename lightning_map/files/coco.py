@@ -178,8 +178,9 @@ def _listed_images(path: Path, entries: list[dict[str, Any]]) -> dict[str, Image
 def _read_json(path: Path) -> str:
     """JSON Lines become a list, with each record on the line that it had."""
     text = read_text(path)
-    first = re.match(r"\s*(\{[^\r\n]*\})[ \t]*[\r\n]", text[:1_000_000])
-    has_lines = first is not None and '"image_id"' in first[1] and '"images"' not in first[1]
+    start = text[:1_000_000].lstrip()
+    first = start[: start.find("\n") + 1].rstrip()
+    has_lines = first[:1] + first[-1:] == "{}" and '"image_id"' in first and '"images"' not in first
     if has_lines or suffix_of(path) in (".jsonl", ".ndjson"):
         return "[" + re.sub(r"\}(?=[ \t]*[\r\n]\s*\{)", "},", text) + "]"
     return text

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import locale
+import os
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -40,11 +41,12 @@ def read_text(path: Path) -> str:
 
 
 def _read_bytes(path: Path, limit: int) -> bytes:
-    size = path.stat().st_size
+    size = os.stat(path).st_size
     if size > limit:
         refuse(path, f"has {size:,} bytes, and the limit for such a file is {limit:,}")
     if not path.name.lower().endswith(".gz"):
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as whole:
+            return whole.readall()
     limit, blocks = min(limit, max(_BLOCK, MAX_GZIP_RATIO * size)), []
     try:
         with gzip.open(path) as file:
@@ -70,9 +72,12 @@ def steps_of_reading(path: Path, steps: int) -> Iterator[Callable[[], object]]:
 
 def files_in(folder: Path, suffixes: Collection[str], recursive: bool = False) -> list[Path]:
     """The visible files with one of the lower-case `suffixes`, in any letter case, by name."""
-    entries = folder.rglob("*") if recursive else folder.iterdir()
-    found = (path for path in entries if path.suffix.lower() in suffixes and not path.name.startswith("."))
-    return sorted(found, key=lambda path: path.stem)
+    endings = tuple(suffixes)
+    if recursive:
+        found = [path for path in folder.rglob("*") if path.name.lower().endswith(endings) and path.name[0] != "."]
+        return sorted(found, key=lambda path: (path.stem, str(path)))
+    names = (name for name in os.listdir(folder) if name.lower().endswith(endings) and name[0] != ".")
+    return [folder / name for name in sorted(names, key=lambda name: name.rpartition(".")[0])]
 
 
 def with_progress(items: Collection[_Item], doing: str) -> Iterable[_Item]:

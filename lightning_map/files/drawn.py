@@ -43,26 +43,31 @@ class _LabelMeFile(msgspec.Struct, rename="camel"):
 def read_labelme(folder: Path, files: list[Path]) -> Annotations:
     images, objects = [], []
     for index, path in enumerate(with_progress(files, f"Reading {folder.name}")):
+        text = read_text(path)
         try:
-            content = msgspec.json.decode(read_text(path), type=_LabelMeFile, strict=False)
+            content = msgspec.json.decode(text, type=_LabelMeFile, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:
-            refuse_format(path, f"is not a LabelMe file ({error}); for a COCO file, name the file itself")
+            if '"shapes"' in text or not text.strip():
+                refuse(path, f"cannot be read as a LabelMe file: {error}")
+            refuse_format(path, "is not a LabelMe file; for a COCO file, name the file itself")
         images.append(ImageInfo(stem=path.stem, size=_size(content.image_height, content.image_width), file=str(path)))
         for number, shape in enumerate(content.shapes, 1):
-            points, outline = np.array([complex(*point) for point in shape.points]), None
-            if shape.shape_type in ("rectangle", "mask") and len(points) == 2:
-                outline = _rectangle(*points)
-            elif shape.shape_type == "circle" and len(points) == 2:
-                outline = points[0] + abs(points[1] - points[0]) * _CIRCLE
-            elif (
-                shape.shape_type in (None, "polygon", "rectangle", "rotation", "oriented_rectangle") and len(points) > 2
-            ):
-                outline = points
-            group = shape.group_id if shape.shape_type in (None, "polygon") else None
-            objects.append(_Object(index, shape.label.strip(), outline, f"{path}, shape {number}", group))
-            if shape.shape_type == "mask":
-                objects[-1] = objects[-1]._replace(outline=points[:2])
+            place, kind = f"{path}, shape {number}", (shape.shape_type or "polygon").strip().lower()
+            group = shape.group_id if kind == "polygon" else None
+            objects.append(_Object(index, shape.label.strip(), _labelme_outline(place, kind, shape), place, group))
     return _annotations(folder, images, objects)
+
+
+def _labelme_outline(place: str, kind: str, shape: _Shape) -> np.ndarray | None:
+    points = np.array([complex(*point) for point in shape.points])
+    if kind in ("point", "points", "line", "linestrip"):
+        return None
+    if len(points) == 2 and kind in ("rectangle", "circle", "mask"):
+        circle = points[0] + abs(points[1] - points[0]) * _CIRCLE
+        return _rectangle(*points) if kind == "rectangle" else circle if kind == "circle" else points
+    if kind not in ("polygon", "rectangle", "rotation", "oriented_rectangle"):
+        refuse(place, f"is a {kind!r} of {len(points)} points, which is not a shape that LabelMe draws")
+    return points if len(points) > 2 else None
 
 
 def read_cvat(path: Path, root: Element) -> Annotations:
@@ -133,6 +138,8 @@ def _annotations(path: Path, images: list[ImageInfo], shapes: list[_Object]) -> 
         warnings.warn(f"{message}: see {open_shapes[0]}.", stacklevel=2)
     grouped: dict[object, tuple[_Object, list[np.ndarray]]] = {}
     for index, shape in enumerate(shapes):
+        if not shape.name:
+            refuse(shape.place, "has no label")
         if shape.outline is not None:
             key = index if shape.group is None else (shape.image, shape.name, shape.group)
             grouped.setdefault(key, (shape, []))[1].append(shape.outline.view(np.float64))

@@ -12,7 +12,7 @@ import torch
 
 from lightning_map.files import datasets
 from lightning_map.files.annotations import Annotations, ImageInfo, envelopes, refuse
-from lightning_map.files.classes import Evidence, join_classes
+from lightning_map.files.classes import Evidence, join_classes, warn_of_misspelt_classes
 from lightning_map.files.cleaning import check_ground_truth, load_as_yolo_does
 from lightning_map.files.images import distinct_names, has_integer_ids, join_images
 from lightning_map.files.options import AnyPath, FileOptions
@@ -81,7 +81,7 @@ def load(
     except OSError as error:
         refuse(error.filename or truth, f"cannot be read: {error.strerror}")
 
-    for side in sides if "masks" not in settings.layout.target else []:
+    for side in sides if settings.layout.preds["boxes"].default is None else []:
         settle_box_formats(ground_truth, side, side is sides[0] and options.prediction_box_format is None)
     if by_file and any("neg_category_ids" in image.fields for image in images):
         settings = replace(settings, protocol="lvis")
@@ -93,13 +93,14 @@ def load(
             )
         settings = replace(settings, area_ranges={area.name: (math.inf, math.inf) for area in rules.area_ranges[1:]})
 
+    warn_of_misspelt_classes(ground_truth)
     for side in sides:
         evidence = Evidence() if side.spells_classes else witness(*_sample(ground_truth, side, images, settings))
         join_classes(ground_truth, side, evidence, is_stated=options.prediction_names is not None)
     settings = replace(settings, class_names=ground_truth.names | settings.scoring.class_names)
     if settings.scoring.class_frequencies is not None and settings.class_frequencies is None:
         settings = replace(settings, class_frequencies=ground_truth.frequencies)
-    ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else distinct_names(images))
+    ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else [*distinct_names(images)])
     return Loaded(
         settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides], images, image_files
     )

@@ -33,7 +33,8 @@ class ImageFiles:
                 if os.path.isfile(path := root / image.file.replace("\\", "/")):
                     return path
         files = self._by_stem.get(folded(image.name), [])
-        index = closest_path(image.file, list(map(str, files))) if len({file.parent for file in files}) > 1 else 0
+        is_ambiguous = len(files) > 1 and len({file.parent for file in files}) > 1
+        index = closest_path(image.file, list(map(str, files))) if is_ambiguous else 0
         return files[index] if files and index is not None and files[index].exists() else None
 
     @cached_property
@@ -70,7 +71,7 @@ def scale_to_pixels(
         problem = f"has normalised boxes, but the size of image {missing[0]!r} is unknown; give the folder of images"
         refuse(normalised[0].path, problem)
 
-    contested = {}
+    contested: dict[int, tuple[int, int] | None] = {}
     for index in with_progress([] if missing else paths, "Reading image sizes"):
         image, path = images[index], paths[index]
         if path is not None and image.size is None:

@@ -46,13 +46,18 @@ def settle_box_formats(ground_truth: Annotations, side: Annotations, may_change_
 
 def refuse_inverted(side: Annotations, box_format: str) -> None:
     inverted = (side.boxes[:, 2] < 0) | (side.boxes[:, 3] < 0)
+    option = "--prediction-box-format" if "scores" in side.columns else "--box-format"
     if "scores" not in side.columns or inverted.sum() > 0.2 * len(inverted):  # a few inverted predictions are normal
-        side.refuse(inverted, f"the box has a negative side when read as {box_format}; set the box format")
+        side.refuse(inverted, f"the box has a negative side when read as {box_format}; give {option}")
 
 
 def _try_formats(ground_truth: Annotations, side: Annotations, changeable: list[Annotations]) -> None:
     sample = Sample.of(side.image, side.columns["scores"], ground_truth.image)
-    pairing, found, true = sample.pairing, side.boxes[sample.found], ground_truth.boxes[sample.true]
+    pairing, found, true = (
+        sample.pairing,
+        envelopes(side.boxes[sample.found]),
+        envelopes(ground_truth.boxes[sample.true]),
+    )
 
     def boxes_under(own: Annotations, box_format: str) -> tuple[np.ndarray, np.ndarray]:
         if own is side:

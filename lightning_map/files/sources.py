@@ -24,7 +24,6 @@ def read_ground_truth(path: Path, options: FileOptions, layout: Layout) -> Annot
     kind, hints = _file_kind(path, options.truth_format, layout), Hints(layout, options.yolo_task)
     if kind == "coco":
         ground_truth = read_coco(path, True, layout)
-        ground_truth.assumed_format = "xywh"
     elif kind == "csv":
         ground_truth = read_box_table(path, True, options.box_format)
     elif datasets.is_config(path):

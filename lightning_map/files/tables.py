@@ -95,7 +95,9 @@ class Table:
                 self._refuse_number(numbers, point, str(error))
         table = table.unify_dictionaries()
         coded = [table[str(index)].combine_chunks() for index in texts]
-        words = [(np.from_dlpack(own.indices), [word.strip() for word in own.dictionary.to_pylist()]) for own in coded]
+        words: list[tuple[np.ndarray, list[str]]] = [
+            (np.from_dlpack(own.indices), [word.strip() for word in own.dictionary.to_pylist()]) for own in coded
+        ]
         values = np.column_stack([table[str(index)].to_numpy() for index in numbers])
         is_empty = np.isnan(values[:, 0])
         for codes, distinct in words:
@@ -125,7 +127,7 @@ class Table:
         for line, row in self.rows():
             for index in numbers:
                 cell = row[index]
-                if cell and (not is_number(cell.replace(point, ".")) or re.search(rf"[^\w+\-{point}]", cell)):
+                if cell and (not is_number(cell.replace(point, ".")) or re.search(rf"[^0-9A-Za-z+\-{point}]", cell)):
                     problem = f"{self.header[index]!r} must be a number such as 12{point}5, got {cell[:40]!r}"
                     refuse(f"{self.path}, line {line}", problem)
         refuse(self.path, f"cannot be read as a table: {otherwise}")

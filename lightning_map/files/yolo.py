@@ -91,7 +91,7 @@ def _shape_width(
     """How many of the `values` are the shape. A prediction's confidence follows, and then perhaps a track id."""
     rest = values.shape[1] - (not is_truth)
     width = 4 + pose[0] * pose[1] if pose and rest > 5 else rest - rest % 2
-    has_bad_end = ~_is_whole(values[:, -1]) & (rest > width)
+    has_bad_end = ~_is_whole(values[:, -1:]).all(1) & (rest > width)
     if width >= 4 and rest - width in (0, 1) and not has_bad_end.any():
         return width
     shape = f"a box and {pose[0]} keypoints" if pose else "four coordinates or a polygon"

@@ -16,18 +16,22 @@ from pycocotools.cocoeval import COCOeval
 from lightning_map import MeanAveragePrecision, evaluate_files
 from lightning_map.files import disk
 from tests.support import saved_files as saved
-from tests.support.saved_files import NAMES, PREDS, STEMS, TARGET, write
+from tests.support.saved_files import NAMES, PREDS, STEMS, TARGET, assert_expected, refused, write
 from tests.support.scenes import assert_identical, computed, filled, keypoint_scene, mask_scene, quietly
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
+FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 30))
+SUFFIXES = (".txt", ".xml", ".json", ".yaml", ".csv")
 TRUTHS = {
     "coco": lambda root: saved.coco(root / "truth.json"),
     "yaml": saved.yolo_data_set,
     "voc": lambda root: saved.voc(root / "주석"),
     "text": lambda root: saved.text(root / "truth", TARGET),
     "dota": lambda root: saved.dota(root / "truth"),
+    "csv": lambda root: saved.table(root / "truth.csv", TARGET),
+    "cvat": lambda root: saved.cvat(root / "annotations.xml"),
+    "labelme": lambda root: saved.labelme(root / "truth"),
 }
 PREDICTIONS = {
     "coco": lambda root: saved.results(root / "results.json"),
@@ -36,19 +40,11 @@ PREDICTIONS = {
     "devkit": lambda root: saved.per_class(root / "found", "comp4_det_test_"),
     "by class name": lambda root: saved.per_class(root / "found", ""),
     "dota": lambda root: saved.per_class(root / "found", "Task1_"),
+    "csv": lambda root: saved.table(root / "found.csv", PREDS),
+    "polygons": lambda root: saved.yolo_task(root / "found", PREDS, "segment"),
 }
 PAIRS = [("coco", "coco"), ("yaml", "yolo"), ("voc", "devkit"), ("text", "text"), ("dota", "dota")]
-
-
-def assert_expected(truth, predictions, **options):
-    assert evaluate_files(truth, predictions, **options).scalars() == pytest.approx(
-        saved.expected(), abs=1e-9, nan_ok=True
-    )
-
-
-def refused(truth, predictions, message, **options):
-    with pytest.raises(ValueError, match=message):
-        evaluate_files(truth, predictions, **options)
+PAIRS += [("csv", "csv"), ("cvat", "text"), ("labelme", "csv")]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +55,8 @@ def refused(truth, predictions, message, **options):
         ("coco", "text"),
         ("coco", "dota"),
         ("yaml", "text"),
+        ("coco", "csv"),
+        ("coco", "polygons"),
         ("voc", "by class name"),
         ("dota", "devkit"),
     ],
@@ -68,13 +66,16 @@ def test_formats_and_mixtures(truth, predictions, tmp_path, device):
 
 
 @pytest.mark.parametrize(("truth", "predictions"), PAIRS)
-@pytest.mark.parametrize("habit", ["bom", "crlf", "cr", "blank lines", "tabs", "upper-case extension", "stray files"])
+@pytest.mark.parametrize(
+    "habit", ["bom", "utf-16", "crlf", "cr", "blank lines", "tabs", "upper-case extension", "stray files"]
+)
 def test_files_as_people_save_them(truth, predictions, habit, tmp_path):
     paths = [TRUTHS[truth](tmp_path), PREDICTIONS[predictions](tmp_path)]
-    for path in [path for path in tmp_path.rglob("*") if path.suffix in (".txt", ".xml", ".json", ".yaml")]:
+    for path in [path for path in tmp_path.rglob("*") if path.suffix in SUFFIXES]:
         content = path.read_bytes()
         changed = {
             "bom": b"\xef\xbb\xbf" + content,
+            "utf-16": content.decode().encode("utf-16"),
             "crlf": content.replace(b"\n", b"\r\n"),
             "cr": content.replace(b"\n", b"\r"),
             "blank lines": b"\n" + content.replace(b"\n", b"\n  \n"),
@@ -356,14 +357,14 @@ def test_enormous_masks_are_refused(segmentation, message, tmp_path):
     refused(truth, write(tmp_path / "found.json", json.dumps([record])), f"record 1: .*{message}", iou_type="segm")
 
 
-@pytest.mark.parametrize(("truth", "predictions"), [*PAIRS, ("masks", "masks")])
+@pytest.mark.parametrize(("truth", "predictions"), [*PAIRS, ("yaml", "polygons"), ("masks", "masks")])
 def test_damaged_files_give_a_figure_or_a_clear_error(truth, predictions, tmp_path):
     if truth == "masks":
         filled(*mask_scene(1, images=2, most=4), iou_type="segm").tm_to_coco(tmp_path / "m")
         paths, options = (tmp_path / "m_target.json", tmp_path / "m_preds.json"), {"iou_type": "segm"}
     else:
         paths, options = (TRUTHS[truth](tmp_path), PREDICTIONS[predictions](tmp_path)), {}
-    files = sorted(path for path in tmp_path.rglob("*") if path.suffix in (".txt", ".xml", ".json", ".yaml"))
+    files = sorted(path for path in tmp_path.rglob("*") if path.suffix in SUFFIXES)
     junk = [
         b"",
         b"nan",

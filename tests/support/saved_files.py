@@ -1,10 +1,14 @@
 """One small data set, saved in every format."""
 
+import functools
+import itertools
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from lightning_map import evaluate_files
 from tests.support.scenes import filled, image
 
 NAMES = ["cat", "traffic light", "no", "강아지"]
@@ -137,3 +141,74 @@ def yolo_data_set(root, with_images=True):
         (root / "images" / "val").mkdir(parents=True, exist_ok=True)
         Image.new("L", (WIDTH, HEIGHT)).save(root / "images" / "val" / f"{stem}.JPG", "JPEG")
     return write(root / "data.yaml", f"path: ../elsewhere\nval: images/val\nnames: [{', '.join(NAMES)}]\n")
+
+
+def table(path, images, header="image_path,xmin,ymin,xmax,ymax,label,score", convert=list):
+    rows = [
+        [f"{stem}.jpg", *convert(box), NAMES[label], *([score] if score else [])]
+        for stem, objects in _objects(images)
+        for label, box, score in objects
+    ]
+    return write(path, "\n".join(",".join(map(str, row)) for row in [header.split(",")[: len(rows[0])], *rows]) + "\n")
+
+
+def cvat(path):
+    lines = ["<annotations><version>1.1</version>"]
+    for stem, objects in _objects(TARGET):
+        lines.append(f'<image name="val/{stem}.jpg" width="{WIDTH}" height="{HEIGHT}"><tag label="day"/>')
+        for label, (x1, y1, x2, y2), _ in objects:
+            box = f'box xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"'
+            triangle = f'polygon points="{x1},{y1};{x2},{y1};{x1},{y2}"'
+            lines.append(f'<{triangle if label else box} label="{NAMES[label]}"/>')
+        lines.append("</image>")
+    return write(path, "\n".join([*lines, "</annotations>"]))
+
+
+def labelme(folder):
+    """With the rectangles drawn backwards."""
+    for stem, objects in _objects(TARGET):
+        shapes = [{"label": NAMES[n], "shape_type": "rectangle", "points": [box[2:], box[:2]]} for n, box, _ in objects]
+        write(folder / f"{stem}.json", json.dumps({"shapes": shapes, "imageHeight": HEIGHT, "imageWidth": WIDTH}))
+    return folder
+
+
+def yolo_shape(task, box):
+    """A line's numbers, for a shape that fills the box."""
+    corners = (np.reshape(_quadrilateral(box), (4, 2)) / (WIDTH, HEIGHT)).tolist()
+    polygon = [value for corner in corners for value in corner]
+    return {
+        "detect": _normalised(box),
+        "obb": polygon,
+        "segment": polygon + polygon[-2:] * (1 + int(box[0]) % 2),
+        "pose": _normalised(box) + [value for corner in corners for value in (*corner, 2)],
+        "flat pose": _normalised(box) + polygon,
+    }[task]
+
+
+def yolo_task(folder, images, task, tracked=False):
+    ids = itertools.count(1)
+    return _per_image(
+        folder, images, lambda label, box, score: [label, *yolo_shape(task, box), score, next(ids) if tracked else None]
+    )
+
+
+@functools.cache
+def _expected_by_default():
+    return expected()
+
+
+def assert_expected(truth, predictions, **options):
+    scalars = evaluate_files(truth, predictions, **options).scalars()
+    assert scalars == pytest.approx(_expected_by_default(), abs=1e-9, nan_ok=True)
+
+
+def refused(truth, predictions, message, **options):
+    with pytest.raises(ValueError, match=message):
+        evaluate_files(truth, predictions, **options)
+
+
+def edit_json(path, change):
+    """`change` alters the content in place."""
+    content = json.loads(path.read_text())
+    change(content)
+    return write(path, json.dumps(content))
