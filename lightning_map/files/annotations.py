@@ -73,6 +73,8 @@ class Annotations:
     assumed_format: str | None = None
     #: Whether `names` is from a class list that merely lay nearby.
     has_found_names: bool = False
+    #: Whether `names` holds just numbers, as the file says only how many classes there are.
+    has_only_class_count: bool = False
     is_yolo: bool = False
     keypoint_count: int | None = None
 

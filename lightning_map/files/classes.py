@@ -27,6 +27,8 @@ def join_classes(ground_truth: Annotations, side: Annotations, evidence: Evidenc
     """Renumber `side.label`, and name new classes in the ground truth. `is_stated` trusts the side's names."""
     if not len(side.label):
         return
+    if ground_truth.has_only_class_count and side.names:
+        ground_truth.names, ground_truth.has_only_class_count = {}, False
     used = np.unique(side.label).tolist()
     if side.names and ground_truth.names:
         listed = _by_name(ground_truth, side)

@@ -181,7 +181,7 @@ def _read_json(path: Path) -> str:
     start = text[:1_000_000].lstrip()
     first = start[: start.find("\n") + 1].rstrip()
     has_lines = first[:1] + first[-1:] == "{}" and '"image_id"' in first and '"images"' not in first
-    if has_lines or suffix_of(path) in (".jsonl", ".ndjson"):
+    if has_lines or (suffix_of(path) in (".jsonl", ".ndjson") and not start.startswith("[")):
         return "[" + re.sub(r"\}(?=[ \t]*[\r\n]\s*\{)", "},", text) + "]"
     return text
 

@@ -55,7 +55,7 @@ def read_predictions(path: Path, options: FileOptions, layout: Layout, ground_tr
             return _with_wanted_shapes(text.read_per_class(folder, devkit or files), options, layout)
         hints = Hints(layout, options.yolo_task, ground_truth.keypoint_count)
         predictions = text.read_per_image(folder, files, False, kind, box_format, hints)
-        if not predictions.names and not all(map(str.isdecimal, ground_truth.names.values())):
+        if not predictions.names and ground_truth.names and not ground_truth.has_only_class_count:
             predictions.names = datasets.find_names(folder)
             predictions.has_found_names = bool(predictions.names)
     shares_ids = predictions.has_category_ids and (predictions.names or ground_truth.has_category_ids)
@@ -121,7 +121,9 @@ def _read_split(path: Path, options: FileOptions, hints: Hints) -> Annotations:
         if background[image.stem]:
             background[image.stem] -= 1
             ground_truth.images.append(ImageInfo(stem=image.stem, file=str(image)))
-    ground_truth.names = datasets.read_names(path) or ({} if options.names else datasets.numbers_as_names(path))
+    ground_truth.names = datasets.read_names(path)
+    if not (ground_truth.names or options.names):
+        ground_truth.names, ground_truth.has_only_class_count = datasets.numbers_as_names(path), True
     ground_truth.image_files, ground_truth.lists_all_images = images, bool(images)
     return ground_truth
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
+from unicodedata import normalize
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def read_table(path: AnyPath) -> dict[str, list[str]]:
     if len(named) < len(list(filter(None, table.header))):
         refuse(path, f"has a column name twice: {table.header}")
     rows = [row for _, row in table.rows()]
-    return {name: [row[index] for row in rows] for name, index in named.items()}
+    return {normalize("NFC", name): [normalize("NFC", row[index]) for row in rows] for name, index in named.items()}
 
 
 class Table:
@@ -98,7 +99,7 @@ class Table:
         words: list[tuple[np.ndarray, list[str]]] = [
             (np.from_dlpack(own.indices), [word.strip() for word in own.dictionary.to_pylist()]) for own in coded
         ]
-        values = np.column_stack([table[str(index)].to_numpy() for index in numbers])
+        values = np.column_stack([_floats(table[str(index)].combine_chunks()) for index in numbers])
         is_empty = np.isnan(values[:, 0])
         for codes, distinct in words:
             is_empty &= np.array([not word for word in distinct], dtype=bool)[codes]
@@ -131,3 +132,9 @@ class Table:
                     problem = f"{self.header[index]!r} must be a number such as 12{point}5, got {cell[:40]!r}"
                     refuse(f"{self.path}, line {line}", problem)
         refuse(self.path, f"cannot be read as a table: {otherwise}")
+
+
+def _floats(column: Any) -> np.ndarray:
+    """Arrow's own conversion imports pandas, which is slow, so it is kept for columns with empty cells."""
+    values: np.ndarray = column.to_numpy(zero_copy_only=False) if column.null_count else np.from_dlpack(column)
+    return values

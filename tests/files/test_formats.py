@@ -1,5 +1,6 @@
 """Tables, labelling tools, JSON as programs write it, encodings, and the images beside them."""
 
+import base64
 import gzip
 import json
 import math
@@ -89,6 +90,7 @@ def test_any_table_by_column(tmp_path):
     path = tmp_path / "tags.csv"
     path.write_bytes('Tags;;\r\nimage;place;\r\n007; "café; bar";\r\n;;\r\n8\r\n'.encode("cp1252"))
     assert read_table(path) == {"image": ["007", "8"], "place": ["café; bar", ""]}
+    assert read_table(write(path, "place\ncafe\u0301")) == {"place": ["café"]}
     with pytest.raises(ValueError, match="column name twice"):
         read_table(write(path, "a,a\n1,2"))
 
@@ -153,6 +155,10 @@ def test_json_lines_and_gzip(name, coco, tmp_path):
     assert_expected(coco[0], tmp_path / name)
 
 
+def test_a_list_that_is_called_json_lines(coco, tmp_path):
+    assert_expected(coco[0], coco[1].rename(tmp_path / "found.jsonl"))
+
+
 def test_bad_gzip(coco, tmp_path):
     path = tmp_path / "found.json.gz"
     path.write_bytes(gzip.compress(b" " * (17 << 20)))
@@ -203,6 +209,23 @@ def test_exif_rotation(suffix, tmp_path):
     exif[274] = 6
     Image.new("RGB", (32, 16)).save(tmp_path / f"a.{suffix}", exif=exif)
     assert image_size(tmp_path / f"a.{suffix}") == (32, 16)
+
+
+def test_the_size_of_a_heif_image(tmp_path):
+    black = (  # the library that reads this format cannot write it
+        "AAAAHGZ0eXBoZWl4AAAAAG1pZjFoZWl4bWlhZgAAAU9tZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAACJpbG9j"
+        "AAAAAERAAAEAAQAAAAABcwABAAAAAAAAABUAAAAjaWluZgAAAAAAAQAAABVpbmZlAgAAAAABAABodmMxAAAAAA5waXRtAAAAAAABAAAAz2lw"
+        "cnAAAACwaXBjbwAAAHNodmNDAQQIAAAAn/gAAAAAHvAA/Pz4+AAADwNgAAEAF0ABDAH//wQIAAADAJ/4AAADAAAeugJAYQABACdCAQEECAAA"
+        "AwCf+AAAAwAAHsBAgQWW6kkprmwIAAADAMgAAAMACEBiAAEAB0QBwXKwIkAAAAATY29scm5jbHgAAQANAAaAAAAAFGlzcGUAAAAAAAAAgAAA"
+        "AEAAAAAOcGl4aQAAAAABCAAAABdpcG1hAAAAAAAAAAEAAQSBAgMEAAAAHW1kYXQAAAARKAGuJ8P0Kf//3XHZf2iMmfA="
+    )
+    (tmp_path / "a.heif").write_bytes(base64.b64decode(black))
+    assert image_size(tmp_path / "a.heif") == (64, 128)
+
+
+def test_a_table_without_rows(coco, tmp_path):
+    found = write(tmp_path / "found.csv", "image,xmin,ymin,xmax,ymax,label,score")
+    assert evaluate_files(coco[0], found).scalars()["map"] == 0
 
 
 def test_the_size_of_an_enormous_image(tmp_path):

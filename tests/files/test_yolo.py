@@ -120,6 +120,15 @@ def test_paths_in_a_config(config, listed, tmp_path, monkeypatch):
     assert_expected(write(tmp_path / "configs" / "data.yaml", config), saved.yolo(tmp_path / "found", PREDS))
 
 
+def test_a_class_count_in_place_of_names(tmp_path):
+    config = write(saved.yolo_data_set(tmp_path), "val: images/val\nnc: 4")
+    with pytest.warns(UserWarning, match="positions from 1"):
+        assert_expected(config, saved.results(tmp_path / "found.json", category_ids=[1, 2, 3, 4]))
+    names = write(tmp_path / "model.txt", "\n".join(saved.NAMES))
+    report = evaluate_files(config, saved.yolo(tmp_path / "found", PREDS), prediction_names=names)
+    assert list(report.class_names) == saved.NAMES
+
+
 def test_the_split_that_fits_is_suggested(tmp_path):
     config = data_set(tmp_path, "detect", "test: images/test")
     write(tmp_path / "labels" / "test" / "other.txt", "0 0.5 0.5 0.2 0.2")
