@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,13 +13,23 @@ from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
 from lightning_map.inputs.instances import ImageRows, Instances
-from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at, run_starts
+from lightning_map.ops import (
+    chunk_size,
+    indices_of,
+    mask_of,
+    offsets,
+    order_by_descending,
+    rows_at,
+    run_lengths,
+    run_starts,
+)
 from lightning_map.protocols import Protocol
 
 ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
 _CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _TRUE_POSITIVE, _LEFT_OUT = range(8)
 # A detection is on the background if no IoU is above the first, or no distance within the second times the threshold.
 _BACKGROUND_IOU, _BACKGROUND_DISTANCES = 0.1, 3
+_Labelled = TypeVar("_Labelled", "Verdicts", "GroundTruthVerdicts")
 
 
 def background_overlap(protocol: Protocol) -> float:
@@ -35,9 +46,8 @@ class Verdicts(ImageRows):
     kind: Tensor
     #: Whether it is a true or a false positive, not ignored.
     counted: Tensor
-    #: Whether fixing its type of error makes it a true positive, and the label that it then has.
+    #: Whether fixing its type of error makes it a true positive, with the label of what it aims at.
     repairable: Tensor
-    repaired_label: Tensor
 
     @property
     def is_error(self) -> Tensor:
@@ -116,13 +126,12 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     aiming, aim = rows_at(aiming, queue), rows_at(aim, queue)
     first = indices_of(run_starts(aim) & ~rows_at(taken, aim))
     repaired = rows_at(aiming, first)
-    repaired_label = detections.label.scatter(0, repaired, rows_at(ground_truth.label, rows_at(aim, first)))
 
     repairable, missed = mask_of(repaired, len(detections)), is_counted & ~taken & ~mask_of(aim, len(ground_truth))
     found_at = detections.score.new_full(missed.shape, math.nan)
     found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
     return (
-        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, repaired_label),
+        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable),
         GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed),
     )
 
@@ -155,10 +164,47 @@ def error_counts(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> dict[
     return dict(zip(ERROR_TYPES, [*counts, int(ground_truth.missed.sum())], strict=True))
 
 
+def repairs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, images: int) -> Verdicts:
+    """The repairable detections, in their order, each with the label of the ground truth that it aims at."""
+    starts, gt_starts = (offsets(run_lengths(table.image, images)) for table in (verdicts, ground_truth))
+    aims = aims.filter(rows_at(verdicts.repairable, rows_at(starts, aims.image) + aims.detection))
+    repaired = verdicts.at(rows_at(starts, aims.image) + aims.detection)
+    return replace(repaired, label=rows_at(ground_truth.label, rows_at(gt_starts, aims.image) + aims.gt))
+
+
 def error_costs(
-    verdicts: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
+    verdicts: Verdicts, repaired: Verdicts, ground_truth: GroundTruthVerdicts, classes: Tensor, protocol: Protocol
 ) -> tuple[float, dict[str, float]]:
     """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
+
+    `repaired` are the `repairs`. The `classes` `[K]` are scored some at a time, which bounds the memory.
+    """
+    moved, parts = repaired.filter(repaired.kind == _CLASS), len(verdicts) // chunk_size(classes.device) + 1
+    if min(parts, len(classes)) <= 1:
+        per_class = _fixed_average_precision(verdicts, moved, ground_truth, protocol)
+    else:
+        per_class = torch.cat(
+            [
+                _fixed_average_precision(
+                    _among(verdicts, some), _among(moved, some), _among(ground_truth, some), protocol
+                )
+                for some in classes.chunk(parts)
+            ],
+            1,
+        )
+    means = per_class.nanmean(1)
+    costs = (means[:-1] - means[-1]).clamp_(min=0)
+    return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))
+
+
+def _among(table: _Labelled, classes: Tensor) -> _Labelled:
+    return table.filter((table.label >= classes[0]) & (table.label <= classes[-1]))
+
+
+def _fixed_average_precision(
+    verdicts: Verdicts, moved: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
+) -> Tensor:
+    """`[fixes + 1, K]`. `moved` are the detections that the fix of class errors brings to these classes.
 
     A fix only changes which objects count and which are true positives, so each is a *lane*, as an area range is
     elsewhere, with the unfixed baseline after them. Scoring all in one pass nearly halves a small diagnosis.
@@ -171,7 +217,6 @@ def error_costs(
 
     # A detection that is repaired into another class needs a second row, sorted into that class.
     moves = verdicts.repairable & (verdicts.kind == _CLASS)
-    moved = verdicts.filter(moves)
     image, scores = torch.cat([verdicts.image, moved.image]), torch.cat([verdicts.score, moved.score])
     tp = torch.cat([tp.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
     ignored = torch.cat([ignored, torch.full_like(moved.kind, every_fix)])
@@ -180,9 +225,7 @@ def error_costs(
     words, fp = (rows_at(bits, matched).long()[:, None] for bits in (tp, ~(tp | ignored) & every_fix))
     ignored = ignored.char().index_fill_(0, matched, MATCHED)
     records = Records(
-        DetectionRecords(
-            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(tp), ignored
-        ),
+        DetectionRecords(image, torch.cat([verdicts.label, moved.label]), scores, torch.zeros_like(tp), ignored),
         MatchRecords(rows_at(image, matched), words, fp),
         GroundTruthRecords(ground_truth.image, ground_truth.label, ground_truth.missed.char() << _MISSED),
     )
@@ -192,6 +235,4 @@ def error_costs(
     # A class that loses all its ground truth to a fix still scores 0 for its false positives.
     emptied = (scored.ground_truth[_MISSED] == 0) & (scored.ground_truth[-1] > 0) & (ordering.class_starts.diff() > 0)
     per_class[_MISSED].masked_fill_(emptied, 0)
-    means = per_class.nanmean(1)
-    costs = (means[:-1] - means[-1]).clamp_(min=0)
-    return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))
+    return per_class

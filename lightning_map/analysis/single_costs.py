@@ -11,11 +11,11 @@ from lightning_map.analysis.errors import GroundTruthVerdicts, Verdicts
 from lightning_map.ops import distinct_labels, offsets, order_by_descending, unpermute
 
 
-def single_costs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> tuple[Tensor, Tensor]:
+def single_costs(verdicts: Verdicts, repairs: Verdicts, ground_truth: GroundTruthVerdicts) -> tuple[Tensor, Tensor]:
     """`[N]` and `[G]` float64, which mean something for the errors and the missed. Rows are in image order."""
     classes = distinct_labels(verdicts.label, ground_truth.label)
-    own, repaired, true = (
-        torch.searchsorted(classes, labels) for labels in (verdicts.label, verdicts.repaired_label, ground_truth.label)
+    own, into, true = (
+        torch.searchsorted(classes, labels) for labels in (verdicts.label, repairs.label, ground_truth.label)
     )
     objects = true[ground_truth.counted].bincount(minlength=len(classes)).double()
     scored_classes = max(int(objects.count_nonzero()), 1)
@@ -43,7 +43,7 @@ def single_costs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> tuple
 
     # A repair deletes the error as above, and adds a true positive at its place, in its own class or in another.
     rows = verdicts.repairable
-    into, new_keys = repaired[rows], repaired[rows] * span + place[rows]
+    new_keys = into * span + place[rows]
     stays = (into == own[rows]) & verdicts.counted[rows]
     found_before, kept_before = counts_before(new_keys, into)
     replaced, added = (sum_after((found + 1) / (kept + more) - precision, new_keys, into) for more in (0, 1))

@@ -19,7 +19,7 @@ _WRONG_CLASS, _MISPLACED, _MISSING = range(3)
 _EVEN_SCORE, _EVEN_SCORE_IF_UNSEEN = 0.03, 0.0003
 # How much more a detection that agrees with a label weighs than one that names another class.
 _SUPPORT_WEIGHT = 30
-# Below this score, a detection is no sign of a missing annotation.
+# Below this score, a detection is no sign of a missing or a misplaced annotation.
 _LEAST_SCORE = 0.1
 
 
@@ -39,7 +39,9 @@ def find_suspects(
     """At most one suspect for each ground truth and each detection, and `[N]` which detections are witnesses."""
     threshold, objects = protocol.least_overlaps[0], len(ground_truth)
     is_false = verdicts.counted & ~verdicts.is_tp
-    pairs = pairs.filter(rows_at(is_false, rows_at(pooled.groups.detection, pairs.row)))
+    is_sure = verdicts.score >= _LEAST_SCORE
+    of_false, of_sure = (rows_at(rows_at(flags, pooled.groups.detection), pairs.row) for flags in (is_false, is_sure))
+    pairs = pairs.filter(of_false & (of_sure | (pairs.overlap >= threshold)))
     detection = rows_at(pooled.groups.detection, pairs.row)
     same = rows_at(verdicts.label, detection) == rows_at(ground_truth.label, pairs.gt)
     score = rows_at(verdicts.score, detection).float().clamp(0, 1)
@@ -57,7 +59,7 @@ def find_suspects(
     suspicion = torch.maximum(wrong_class, misplaced).masked_fill_(rows_at(spare, detection), 0)
 
     # Each ground truth keeps its best witness, and then each witness its best ground truth.
-    row = torch.arange(len(pairs), device=score.device)
+    row = torch.arange(len(pairs), dtype=torch.int32, device=score.device)
     claims, chosen = replace(pairs, gt=row, overlap=suspicion), indices_of(suspicion > 0)
     for owner, count in ((pairs.gt.long(), objects), (detection, len(verdicts))):
         best, claim = best_pairs(claims, owner, chosen, count)
@@ -66,7 +68,7 @@ def find_suspects(
 
     nearest = score.new_zeros(len(verdicts)).scatter_reduce_(0, detection, fit, "amax")
     explained = spare | mask_of(witness, len(verdicts)) | (nearest >= 0.5)
-    alone = indices_of(is_false & ~explained & (verdicts.score >= _LEAST_SCORE))
+    alone = indices_of(is_false & ~explained & is_sure)
     missing = rows_at(verdicts.score, alone).float().clamp(0, 1) * (1 - rows_at(nearest, alone))
 
     witness, without = torch.cat([witness, alone]), (0, len(alone))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_map.analysis.errors import ERROR_TYPES, Aims
+from lightning_map.analysis.errors import ERROR_TYPES, Aims, repairs
 from lightning_map.analysis.examination import Examination
 from lightning_map.analysis.exhibits import Shapes
 from lightning_map.analysis.single_costs import single_costs
@@ -120,7 +120,8 @@ class Cases:
         aiming, aimed_at = self._rows_of(aims)
         gt = torch.full_like(verdicts.label, _NONE).index_put_((aiming,), aimed_at)
         overlap = aims.overlap.new_zeros(len(verdicts)).index_put_((aiming,), aims.overlap)
-        costs, gt_costs = single_costs(verdicts, self.ground_truth)
+        repaired = repairs(verdicts, self.ground_truth, aims, len(self.image_ids))
+        costs, gt_costs = single_costs(verdicts, repaired, self.ground_truth)
         wrong, missed = indices_of(verdicts.is_error), indices_of(self.ground_truth.missed)
         wrong = wrong[verdicts.score[wrong].argsort(descending=True, stable=True)]
         nothing = torch.full_like(missed, _NONE)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.analysis.errors import ERROR_TYPES, error_costs, error_counts
+from lightning_map.analysis.errors import ERROR_TYPES, error_costs, error_counts, repairs
 from lightning_map.analysis.examination import Examination
 from lightning_map.analysis.suspects import SUSPECT_TYPES
 from lightning_map.inputs.image_ids import shown_ids
@@ -52,8 +52,9 @@ class Diagnosis(Tabulated):
         self.classes = distinct_labels(verdicts.label, ground_truth.label)
         self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
 
+        repaired = repairs(verdicts, mistakes.ground_truth, mistakes.aims, len(examination.image_ids))
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
-        self.baseline, self.error_cost = error_costs(verdicts, ground_truth, self._rules)
+        self.baseline, self.error_cost = error_costs(verdicts, repaired, ground_truth, self.classes, self._rules)
         self.error_counts = error_counts(verdicts, ground_truth)
         self._cells, self._cell_counts = mistakes.confusions.cells(self.classes)
 

@@ -68,6 +68,15 @@ def test_a_cost_is_the_gain_from_fixing_that_error_alone():
         assert row["cost"] == pytest.approx(plain_map(fixed, left) - plain_map(outcomes, objects), abs=1e-7)
 
 
+def test_scoring_some_classes_at_a_time_changes_no_cost(device, monkeypatch):
+    metric = filled(*tied_scene(0, images=20, classes=7), device)
+    at_once = quietly(metric.diagnose)
+    monkeypatch.setattr("lightning_map.analysis.errors.chunk_size", lambda _: 10)
+    in_parts = quietly(metric.diagnose)
+    assert in_parts.error_cost == pytest.approx(at_once.error_cost, abs=1e-12)
+    assert in_parts.baseline == pytest.approx(at_once.baseline, abs=1e-12)
+
+
 def test_a_masks_box_is_its_exact_extent(device):
     preds, target = mask_scene(0, crowds=0)
     rows = quietly(filled(preds, target, device, iou_type="segm").diagnose).errors(count=None)

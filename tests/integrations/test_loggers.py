@@ -129,7 +129,7 @@ def test_mlflow_keeps_every_class_apart(package, tmp_path):
     assert without_digest(tags[6]) == "bus"
     for key in ("run-val_map", "run-val_map_per_class/버스", "run-val_error_cost/missed"):
         assert [point.step for point in logger.experiment.get_metric_history(logger.run_id, key)] == [1]
-    assert mlflow_images(logger) == {f"val_plots/{name}" for name in FIGURES}
+    assert mlflow_images(logger) == {f"val_plots~{name}" for name in FIGURES}
 
 
 def test_a_class_keeps_its_key_whichever_others_are_seen(tmp_path):
