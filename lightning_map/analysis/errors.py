@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
+from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
@@ -29,7 +29,6 @@ ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "miss
 _CLASS, _LOCALIZATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED, _TRUE_POSITIVE, _LEFT_OUT = range(8)
 # A detection is on the background if no IoU is above the first, or no distance within the second times the threshold.
 _BACKGROUND_IOU, _BACKGROUND_DISTANCES = 0.1, 3
-_Labelled = TypeVar("_Labelled", "Verdicts", "GroundTruthVerdicts")
 
 
 def background_overlap(protocol: Protocol) -> float:
@@ -173,41 +172,35 @@ def repairs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, i
 
 
 def error_costs(
-    verdicts: Verdicts, repaired: Verdicts, ground_truth: GroundTruthVerdicts, classes: Tensor, protocol: Protocol
+    verdicts: Verdicts, repaired: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
 ) -> tuple[float, dict[str, float]]:
-    """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
+    """The mean AP, and what it would gain if each type of error alone were fixed.
 
-    `repaired` are the `repairs`. The `classes` `[K]` are scored some at a time, which bounds the memory.
+    Rows are in image order, and `repaired` are the `repairs`.
     """
-    moved, parts = repaired.filter(repaired.kind == _CLASS), len(verdicts) // chunk_size(classes.device) + 1
-    if min(parts, len(classes)) <= 1:
-        per_class = _fixed_average_precision(verdicts, moved, ground_truth, protocol)
+    ordering = _with_every_fix(verdicts, repaired.filter(repaired.kind == _CLASS), ground_truth, protocol)
+    # Scoring all in one pass nearly halves a small diagnosis, but would double the memory of a large one.
+    if len(verdicts) > chunk_size(verdicts.image.device):
+        scored = [score(_one_lane(ordering, fix, protocol)) for fix in range(ordering.lanes.areas)]
     else:
-        per_class = torch.cat(
-            [
-                _fixed_average_precision(
-                    _among(verdicts, some), _among(moved, some), _among(ground_truth, some), protocol
-                )
-                for some in classes.chunk(parts)
-            ],
-            1,
-        )
+        scored = [score(ordering)]
+    per_class = torch.cat([part.average_precision[0] for part in scored])
+    objects = torch.cat([part.ground_truth for part in scored])
+    # A class that loses all its ground truth to a fix still scores 0 for its false positives.
+    emptied = (objects[_MISSED] == 0) & (objects[-1] > 0) & (ordering.class_starts.diff() > 0)
+    per_class[_MISSED].masked_fill_(emptied, 0)
     means = per_class.nanmean(1)
     costs = (means[:-1] - means[-1]).clamp_(min=0)
     return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))
 
 
-def _among(table: _Labelled, classes: Tensor) -> _Labelled:
-    return table.filter((table.label >= classes[0]) & (table.label <= classes[-1]))
-
-
-def _fixed_average_precision(
+def _with_every_fix(
     verdicts: Verdicts, moved: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
-) -> Tensor:
-    """`[fixes + 1, K]`. `moved` are the detections that the fix of class errors brings to these classes.
+) -> Ordering:
+    """`moved` are the detections that the fix of class errors gives another label, with that label.
 
     A fix only changes which objects count and which are true positives, so each is a *lane*, as an area range is
-    elsewhere, with the unfixed baseline after them. Scoring all in one pass nearly halves a small diagnosis.
+    elsewhere, with the unfixed baseline after them.
     """
     fixes = len(ERROR_TYPES) + 1
     every_fix = (1 << fixes) - 1
@@ -229,10 +222,16 @@ def _fixed_average_precision(
         MatchRecords(rows_at(image, matched), words, fp),
         GroundTruthRecords(ground_truth.image, ground_truth.label, ground_truth.missed.char() << _MISSED),
     )
-    ordering = Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
-    scored = score(ordering)
-    per_class = scored.average_precision[0]
-    # A class that loses all its ground truth to a fix still scores 0 for its false positives.
-    emptied = (scored.ground_truth[_MISSED] == 0) & (scored.ground_truth[-1] > 0) & (ordering.class_starts.diff() > 0)
-    per_class[_MISSED].masked_fill_(emptied, 0)
-    return per_class
+    return Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
+
+
+def _one_lane(ordering: Ordering, lane: int, protocol: Protocol) -> Ordering:
+    """With `lane` shifted into the lowest bit, the only one that the `protocol`'s single area range reads."""
+    matches, ground_truth = ordering.matches, ordering.records.ground_truth
+    return replace(
+        ordering,
+        records=replace(ordering.records, ground_truth=replace(ground_truth, ignored=ground_truth.ignored >> lane)),
+        lanes=Lanes(replace(protocol, max_detections=()), ordering.lanes.device),
+        ignored=ordering.ignored >> lane,
+        matches=replace(matches, tp=matches.tp >> lane, fp=matches.fp >> lane),
+    )

@@ -61,7 +61,7 @@ class EpochLog(ABC):
                 self._row(logger, {(*key, tags[label]): value for label, value in values.items()})
 
     def slices(self, report: Report, tags: bool | str | Sequence[str]) -> None:
-        names = report.tags if isinstance(tags, bool) else [tags] if isinstance(tags, str) else tags
+        names = report.tag_names if isinstance(tags, bool) else [tags] if isinstance(tags, str) else tags
         if not names:
             rank_zero_warn("`log_to(slices=True)` has nothing to log, since no target has `tags`")
         headline = [part.key_prefix + name for part in report.parts() for name in ("map", "map_50")]

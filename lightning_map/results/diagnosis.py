@@ -54,7 +54,7 @@ class Diagnosis(Tabulated):
 
         repaired = repairs(verdicts, mistakes.ground_truth, mistakes.aims, len(examination.image_ids))
         #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
-        self.baseline, self.error_cost = error_costs(verdicts, repaired, ground_truth, self.classes, self._rules)
+        self.baseline, self.error_cost = error_costs(verdicts, repaired, ground_truth, self._rules)
         self.error_counts = error_counts(verdicts, ground_truth)
         self._cells, self._cell_counts = mistakes.confusions.cells(self.classes)
 

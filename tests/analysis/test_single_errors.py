@@ -68,7 +68,7 @@ def test_a_cost_is_the_gain_from_fixing_that_error_alone():
         assert row["cost"] == pytest.approx(plain_map(fixed, left) - plain_map(outcomes, objects), abs=1e-7)
 
 
-def test_scoring_some_classes_at_a_time_changes_no_cost(device, monkeypatch):
+def test_scoring_one_fix_at_a_time_changes_no_cost(device, monkeypatch):
     metric = filled(*tied_scene(0, images=20, classes=7), device)
     at_once = quietly(metric.diagnose)
     monkeypatch.setattr("lightning_map.analysis.errors.chunk_size", lambda _: 10)

@@ -9,7 +9,7 @@ from lightning_fabric.loggers import CSVLogger, TensorBoardLogger
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_map import Diagnosis, Report
+from lightning_map import Diagnosis
 from lightning_map.integrations.lightning import EpochLog, _rendered
 from tests.support.detectors import events
 from tests.support.scenes import filled, image
@@ -68,11 +68,9 @@ def test_the_diagnosis_is_at_the_best_confidence_unless_one_is_given(logged, pre
 
 @pytest.mark.parametrize(("slices", "tags"), [(True, ["time", "camera"]), ("time", ["time"]), (["camera"], ["camera"])])
 def test_each_slice_has_its_keys(logged, slices, tags):
-    good, bad = filled(PREDS, TARGET).report(), filled([image([], scores=[])], TARGET).report()
-    by_tag = {"time": {"day": good, "night/dusk": bad}, "camera": {3: good}}
-    with mock.patch.multiple(Report, create=True, tags=list(by_tag), slices=lambda _, tag: by_tag[tag]):
-        scalars = logged(filled(PREDS, TARGET), slices=slices)["scalars"]
-    values = {"time": {"day": 1, "night_dusk": 0}, "camera": {"3": 1}}
+    target = [image([HIT], tags={"time": "day", "camera": 3}), image([HIT], tags={"time": "night/dusk", "camera": 4})]
+    scalars = logged(filled([*PREDS, image([], scores=[])], target), slices=slices)["scalars"]
+    values = {"time": {"day": 1, "night_dusk": 0}, "camera": {"3": 1, "4": 0}}
     assert {key: series[0].value for key, series in scalars.items() if "_by_" in key} == {
         f"val_{name}_by_{tag}/{value}": ap
         for name in ("map", "map_50")
