@@ -12,6 +12,7 @@ from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
+from lightning_map.inputs.columns import widen
 from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.ops import (
     chunk_size,
@@ -47,6 +48,8 @@ class Verdicts(ImageRows):
     counted: Tensor
     #: Whether fixing its type of error makes it a true positive, with the label of what it aims at.
     repairable: Tensor
+    #: `[N, d]`: the geometry's `shown_boxes`.
+    box: Tensor
 
     @property
     def is_error(self) -> Tensor:
@@ -70,6 +73,7 @@ class GroundTruthVerdicts(ImageRows):
     found_at: Tensor
     #: Counted, but neither found nor the aim of a class or localization error.
     missed: Tensor
+    box: Tensor
 
 
 @dataclass(frozen=True)
@@ -129,9 +133,10 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     repairable, missed = mask_of(repaired, len(detections)), is_counted & ~taken & ~mask_of(aim, len(ground_truth))
     found_at = detections.score.new_full(missed.shape, math.nan)
     found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
+    box, gt_box = map(widen, assignment.geometry.shown_boxes())
     return (
-        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable),
-        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed),
+        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, box),
+        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed, gt_box),
     )
 
 

@@ -41,7 +41,7 @@ class Examination:
     mistakes: Mistakes
     findings: Counter[str]
     drawn_as: DrawnAs | None
-    #: Of the boxes among the exhibits.
+    #: Of the verdicts' boxes.
     box_format: str
 
 

@@ -107,9 +107,11 @@ class Keypoints(Geometry):
         return torch.where(given.isnan(), torch.cat(halves[self.format], 1), given), self.ground_truth["boxes"]
 
     def details(self, detection: Tensor) -> tuple[Ragged, Ragged]:
-        """Each keypoint's `x` and `y`, which are NaN where it is not labelled."""
+        """Each keypoint's `x` and `y`, which are NaN where it is not labelled, or is predicted at the origin."""
         true = self.ground_truth["keypoints"].float()
-        sides = rows_at(self.points, detection)[..., :2].float(), true[..., :2].where(true[..., 2:] > 0, math.nan)
+        seen = rows_at(self.points, detection)[..., :2].float()
+        # Some models put what they cannot see at the origin.
+        sides = seen.where((seen != 0).any(2, keepdim=True), math.nan), true[..., :2].where(true[..., 2:] > 0, math.nan)
         found, labelled = (
             Ragged(points.flatten(), detection.new_full(points.shape[:1], 2 * points.shape[1])) for points in sides
         )

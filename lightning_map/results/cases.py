@@ -84,18 +84,15 @@ class Cases:
 
     def sketch(self, row: int, is_ground_truth: bool) -> Sketch:
         shapes = self._exhibits.ground_truth if is_ground_truth else self._exhibits.detections
-        drawn_as, box_format, box = (
-            self.examination.drawn_as,
-            self.examination.box_format,
-            shapes.boxes.values[row, None],
-        )
+        objects = self.ground_truth if is_ground_truth else self.detections
+        drawn_as, box_format, box = self.examination.drawn_as, self.examination.box_format, objects.box[row, None]
         if drawn_as == "rotated box":
             corners = polygons_of(box, box_format)[..., 0].T
         else:
             corners = corners_of(box, box_format).double()[0, [0, 1, 2, 1, 2, 3, 0, 3]].view(4, 2)
         if drawn_as not in ("mask", "keypoints"):
             return Sketch(corners, self._are_normalised[is_ground_truth])
-        image = int(shapes.boxes.image[row])
+        image = int(objects.image[row])
         detail = _detail(shapes, image, row - int((self._gt_starts if is_ground_truth else self._starts)[image]))
         if drawn_as == "keypoints":
             return Sketch(corners, self._are_normalised[is_ground_truth], keypoints=detail.view(-1, 2))
@@ -105,9 +102,7 @@ class Cases:
     @cached_property
     def _are_normalised(self) -> tuple[bool, bool]:
         """For the detections and the ground truth: whether three quarters of the boxes lie within about [0, 1]."""
-        reaches = (
-            side.boxes.values[:, :4].abs().amax(1) for side in (self._exhibits.detections, self._exhibits.ground_truth)
-        )
+        reaches = (side.box[:, :4].abs().amax(1) for side in (self.detections, self.ground_truth))
         found, true = (
             int((reach <= NORMALISED_REACH).sum()) >= 3 * int((reach > NORMALISED_REACH).sum()) for reach in reaches
         )
@@ -147,10 +142,8 @@ class Cases:
     ) -> list[Case]:
         """A case for each row of these columns `[n]`, with the `value` under `key`."""
         found, true, name_of = self.detections, self.ground_truth, self.examination.scoring.name_of
-        detections = _picked(
-            detection, found.image, self._exhibits.detections.boxes.values, found.label, shown_scores(found.score)
-        )
-        objects = _picked(gt, true.image, self._exhibits.ground_truth.boxes.values, true.label)
+        detections = _picked(detection, found.image, found.box, found.label, shown_scores(found.score))
+        objects = _picked(gt, true.image, true.box, true.label)
         overlaps, cases = (overlap.abs() if self.by_distance else overlap).tolist(), []
         for index, seen, aim, iou, number in zip(
             kind.tolist(), detections, objects, overlaps, value.tolist(), strict=True

@@ -122,7 +122,7 @@ def _crop(photo: Image.Image, cases: Cases, case: Case, pen: Pen) -> _Tile:
     row, marks, lines = case.row, [], []
     if case.detection is not None:
         marks.append(Mark(cases.sketch(case.detection, False), FALSE_POSITIVE))
-        lines.append((f"{shortened(row['name'], 24)} {row['score']:.2g}", FALSE_POSITIVE))
+        lines.append((f"{shortened(row['name'], 24)} {row['score']:#.2g}", FALSE_POSITIVE))
     if case.gt is not None:
         marks.append(Mark(cases.sketch(case.gt, True), FALSE_NEGATIVE))
         overlap = "" if row["iou"] is None else f", {_overlap_name(cases)} {row['iou']:.2f}"

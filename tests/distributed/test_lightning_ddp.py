@@ -273,7 +273,7 @@ def test_the_diagnosis_leaves_out_the_padding_too(ranks, tmp_path):
     logged = events(tmp_path)
     costs = filled(*map(list, zip(*DATA))).diagnose().error_cost
     assert {kind: logged["scalars"][f"val_error_cost/{kind}"][0].value for kind in costs} == pytest.approx(costs)
-    assert len(logged["images"]["val_confusion_matrix"]) == 1
+    assert len(logged["images"]["val_plots/confusion_matrix"]) == 1
 
 
 def local_figure():

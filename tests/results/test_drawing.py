@@ -100,10 +100,12 @@ def test_a_mask_is_tinted_where_it_is_even_at_another_size():
     assert not drawn[:, :65, 60:].any()
 
 
-def test_only_labelled_keypoints_are_drawn():
+def test_only_keypoints_that_are_there_are_drawn():
     target = image([[10, 10, 190, 90]], keypoints=[[[50.0, 50, 2], [120, 50, 0]]])
-    pred = {"keypoints": torch.tensor([[[150.0, 70, 1], [170, 80, 1]]]), "labels": [0], "scores": [0.9]}
+    pred = {"keypoints": torch.tensor([[[0.0, 0, 0], [170, 80, 1]]]), "labels": [0], "scores": [0.9]}
+    pred["boxes"] = [[160.0, 60, 180, 85]]
     drawn = draw_mistakes(BLANK, pred, target, iou_type="keypoints", keypoint_sigmas=[0.05, 0.05])
+    assert not drawn[:, :5, :5].any()
     assert [tuple(drawn[:, y, x].tolist()) for x, y in ((50, 50), (120, 50), (170, 80))] == [
         FALSE_NEGATIVE,
         (0, 0, 0),

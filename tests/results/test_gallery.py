@@ -62,7 +62,7 @@ def test_any_number_of_ranks_gives_the_same(name, device):
         )
 
     shards = [
-        filled(preds[part], target[part], device, **arguments) for part in (slice(0, 6, 2), slice(0), slice(1, 6, 2))
+        filled(preds[part], target[part], device, **arguments) for part in (slice(0), slice(0, 6, 2), slice(1, 6, 2))
     ]
     alone = shown(quietly(filled(preds, target, device, **arguments).diagnose))
     assert all(alone)
