@@ -8,11 +8,22 @@ from torch import Tensor
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
+from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pairs import Edges
 from lightning_map.engine.records import MATCHED, DetectionRecords, GroundTruthRecords, MatchRecords, Records
+from lightning_map.inputs.columns import widen
 from lightning_map.inputs.instances import ImageRows, Instances
-from lightning_map.ops import indices_of, mask_of, order_by_descending, rows_at, run_starts
+from lightning_map.ops import (
+    chunk_size,
+    indices_of,
+    mask_of,
+    offsets,
+    order_by_descending,
+    rows_at,
+    run_lengths,
+    run_starts,
+)
 from lightning_map.protocols import Protocol
 
 ERROR_TYPES = ("class", "localization", "both", "duplicate", "background", "missed")
@@ -35,9 +46,10 @@ class Verdicts(ImageRows):
     kind: Tensor
     #: Whether it is a true or a false positive, not ignored.
     counted: Tensor
-    #: Whether fixing its type of error makes it a true positive, and the label that it then has.
+    #: Whether fixing its type of error makes it a true positive, with the label of what it aims at.
     repairable: Tensor
-    repaired_label: Tensor
+    #: `[N, d]`: the geometry's `shown_boxes`.
+    box: Tensor
 
     @property
     def is_error(self) -> Tensor:
@@ -61,6 +73,7 @@ class GroundTruthVerdicts(ImageRows):
     found_at: Tensor
     #: Counted, but neither found nor the aim of a class or localization error.
     missed: Tensor
+    box: Tensor
 
 
 @dataclass(frozen=True)
@@ -116,14 +129,14 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     aiming, aim = rows_at(aiming, queue), rows_at(aim, queue)
     first = indices_of(run_starts(aim) & ~rows_at(taken, aim))
     repaired = rows_at(aiming, first)
-    repaired_label = detections.label.scatter(0, repaired, rows_at(ground_truth.label, rows_at(aim, first)))
 
     repairable, missed = mask_of(repaired, len(detections)), is_counted & ~taken & ~mask_of(aim, len(ground_truth))
     found_at = detections.score.new_full(missed.shape, math.nan)
     found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
+    box, gt_box = map(widen, assignment.geometry.shown_boxes())
     return (
-        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, repaired_label),
-        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed),
+        Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, box),
+        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed, gt_box),
     )
 
 
@@ -155,13 +168,44 @@ def error_counts(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> dict[
     return dict(zip(ERROR_TYPES, [*counts, int(ground_truth.missed.sum())], strict=True))
 
 
+def repairs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, images: int) -> Verdicts:
+    """The repairable detections, in their order, each with the label of the ground truth that it aims at."""
+    starts, gt_starts = (offsets(run_lengths(table.image, images)) for table in (verdicts, ground_truth))
+    aims = aims.filter(rows_at(verdicts.repairable, rows_at(starts, aims.image) + aims.detection))
+    repaired = verdicts.at(rows_at(starts, aims.image) + aims.detection)
+    return replace(repaired, label=rows_at(ground_truth.label, rows_at(gt_starts, aims.image) + aims.gt))
+
+
 def error_costs(
-    verdicts: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
+    verdicts: Verdicts, repaired: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
 ) -> tuple[float, dict[str, float]]:
-    """The mean AP, and what it would gain if each type of error alone were fixed. Rows are in image order.
+    """The mean AP, and what it would gain if each type of error alone were fixed.
+
+    Rows are in image order, and `repaired` are the `repairs`.
+    """
+    ordering = _with_every_fix(verdicts, repaired.filter(repaired.kind == _CLASS), ground_truth, protocol)
+    # Scoring all in one pass nearly halves a small diagnosis, but would double the memory of a large one.
+    if len(verdicts) > chunk_size(verdicts.image.device):
+        scored = [score(_one_lane(ordering, fix, protocol)) for fix in range(ordering.lanes.areas)]
+    else:
+        scored = [score(ordering)]
+    per_class = torch.cat([part.average_precision[0] for part in scored])
+    objects = torch.cat([part.ground_truth for part in scored])
+    # A class that loses all its ground truth to a fix still scores 0 for its false positives.
+    emptied = (objects[_MISSED] == 0) & (objects[-1] > 0) & (ordering.class_starts.diff() > 0)
+    per_class[_MISSED].masked_fill_(emptied, 0)
+    means = per_class.nanmean(1)
+    costs = (means[:-1] - means[-1]).clamp_(min=0)
+    return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))
+
+
+def _with_every_fix(
+    verdicts: Verdicts, moved: Verdicts, ground_truth: GroundTruthVerdicts, protocol: Protocol
+) -> Ordering:
+    """`moved` are the detections that the fix of class errors gives another label, with that label.
 
     A fix only changes which objects count and which are true positives, so each is a *lane*, as an area range is
-    elsewhere, with the unfixed baseline after them. Scoring all in one pass nearly halves a small diagnosis.
+    elsewhere, with the unfixed baseline after them.
     """
     fixes = len(ERROR_TYPES) + 1
     every_fix = (1 << fixes) - 1
@@ -171,7 +215,6 @@ def error_costs(
 
     # A detection that is repaired into another class needs a second row, sorted into that class.
     moves = verdicts.repairable & (verdicts.kind == _CLASS)
-    moved = verdicts.filter(moves)
     image, scores = torch.cat([verdicts.image, moved.image]), torch.cat([verdicts.score, moved.score])
     tp = torch.cat([tp.masked_fill_(moves, 0), torch.full_like(moved.kind, 1 << _CLASS)])
     ignored = torch.cat([ignored, torch.full_like(moved.kind, every_fix)])
@@ -180,18 +223,20 @@ def error_costs(
     words, fp = (rows_at(bits, matched).long()[:, None] for bits in (tp, ~(tp | ignored) & every_fix))
     ignored = ignored.char().index_fill_(0, matched, MATCHED)
     records = Records(
-        DetectionRecords(
-            image, torch.cat([verdicts.label, moved.repaired_label]), scores, torch.zeros_like(tp), ignored
-        ),
+        DetectionRecords(image, torch.cat([verdicts.label, moved.label]), scores, torch.zeros_like(tp), ignored),
         MatchRecords(rows_at(image, matched), words, fp),
         GroundTruthRecords(ground_truth.image, ground_truth.label, ground_truth.missed.char() << _MISSED),
     )
-    ordering = Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
-    scored = score(ordering)
-    per_class = scored.average_precision[0]
-    # A class that loses all its ground truth to a fix still scores 0 for its false positives.
-    emptied = (scored.ground_truth[_MISSED] == 0) & (scored.ground_truth[-1] > 0) & (ordering.class_starts.diff() > 0)
-    per_class[_MISSED].masked_fill_(emptied, 0)
-    means = per_class.nanmean(1)
-    costs = (means[:-1] - means[-1]).clamp_(min=0)
-    return float(means[-1]), dict(zip(ERROR_TYPES, costs.tolist(), strict=True))
+    return Ordering.of(records, replace(protocol, area_ranges=protocol.area_ranges * fixes, max_detections=()))
+
+
+def _one_lane(ordering: Ordering, lane: int, protocol: Protocol) -> Ordering:
+    """With `lane` shifted into the lowest bit, the only one that the `protocol`'s single area range reads."""
+    matches, ground_truth = ordering.matches, ordering.records.ground_truth
+    return replace(
+        ordering,
+        records=replace(ordering.records, ground_truth=replace(ground_truth, ignored=ground_truth.ignored >> lane)),
+        lanes=Lanes(replace(protocol, max_detections=()), ordering.lanes.device),
+        ignored=ordering.ignored >> lane,
+        matches=replace(matches, tp=matches.tp >> lane, fp=matches.fp >> lane),
+    )
