@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,12 +42,6 @@ class Loaded:
     states: list[State]
     images: list[ImageInfo]
     image_files: ImageFiles
-
-    @cached_property
-    def image_fields(self) -> list[dict[str, Any]]:
-        """In the order of `image_ids`: the scalar fields of each entry in a COCO file's `images`, or none."""
-        entries = (image.entry or {} for image in self.images)
-        return [{key: value for key, value in own.items() if not isinstance(value, list | dict)} for own in entries]
 
     @cached_property
     def image_paths(self) -> dict[int | str, Path]:

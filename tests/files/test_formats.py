@@ -240,8 +240,6 @@ def test_fields_and_files_of_the_images(coco, tmp_path):
     edit_json(coco[0], lambda content: content["images"][-1].update(weather="rain", tags=["a"]))
     beside, given = write(tmp_path / "val" / "000003.jpg", ""), write(tmp_path / "photos" / "day" / "000004.png", "")
     loaded = SavedRun(coco[0], [coco[1]]).loaded
-    assert [fields["id"] for fields in loaded.image_fields] == loaded.image_ids.tolist()
-    assert loaded.image_fields[0].keys() == {"id", "file_name", "width", "height", "weather"}
     assert loaded.image_paths == {3: beside}
     assert SavedRun(coco[0], [coco[1]], images=tmp_path / "photos").loaded.image_paths == {4: given}
     config = saved.yolo_data_set(tmp_path / "set")
