@@ -47,7 +47,7 @@ def find_names(folder: Path) -> dict[int, str]:
     """The nearest class list: `classes.txt` or a `.names` file, in the folder or up to two above it."""
     folder = Path(os.path.abspath(folder))
     for place in (folder, *folder.parents[:2]):
-        listed = files_in(place, (".txt", ".names")) if os.access(place, os.R_OK) else []
+        listed = files_in(place, ("classes.txt", ".names")) if os.access(place, os.R_OK) else []
         lists = [path for path in listed if path.name.lower() == "classes.txt" or path.suffix.lower() == ".names"]
         if lists:
             names = [read_names(path) for path in lists]

@@ -37,11 +37,25 @@ class Lines:
         """`[n, columns]`, if every line is just that many numbers."""
         if not self.texts:
             return np.empty((0, columns))
+        import pyarrow  # slow to import, but it parses seven times as fast as NumPy
+        from pyarrow import csv
+
+        names = list(map(str, range(columns)))
         try:
-            table = np.loadtxt(self.texts, comments=None, ndmin=2)
+            table = csv.read_csv(
+                pyarrow.py_buffer("\n".join(self.texts).encode()),
+                csv.ReadOptions(column_names=names),
+                csv.ParseOptions(delimiter=" ", quote_char=False),
+                csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.float64()), null_values=[]),
+            )
+            return np.column_stack([np.concatenate(list(map(np.from_dlpack, own.chunks))) for own in table.columns])
+        except pyarrow.ArrowInvalid:  # perhaps only other spacing than one blank between numbers
+            pass
+        try:
+            numbers = np.loadtxt(self.texts, comments=None, ndmin=2)
         except ValueError:
             return None
-        return table if table.shape == (len(self.texts), columns) else None
+        return numbers if numbers.shape == (len(self.texts), columns) else None
 
     def by_length(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each length of line, shortest first: which lines `[m]` have it, and their numbers `[m, length]`."""

@@ -47,6 +47,7 @@ def canvas(width: float, height: float, is_laid_out: bool = False) -> Iterator["
         "text.parse_math": False,  # class names are text, dollar signs and all
         "text.usetex": False,
         "axes.titlesize": 10,
+        "axes.titley": 1.0,  # or every tick would be measured to place it
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.axisbelow": True,
