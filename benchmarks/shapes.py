@@ -68,7 +68,8 @@ def keypoints(options: Options) -> None:
     def with_keypoints(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         near, far = image["boxes"][:, None].chunk(2, 2)
         points = near + (far - near) * (pose + 0.01 * torch.randn(len(near), 17, 2, generator=generator))
-        return image | {"keypoints": torch.cat([points, torch.randint(3, (len(near), 17, 1), generator=generator)], 2)}
+        keypoints = torch.cat([points, torch.randint(3, (len(near), 17, 1), generator=generator)], 2)
+        return image | {"keypoints": keypoints, "area": (far - near).double().prod(2)[:, 0]}
 
     sides = generate(Workload(5_000, 1, 2.5, 20), options.seed)
     preds, target = (moved(list(map(with_keypoints, side)), options.device) for side in sides)

@@ -16,6 +16,7 @@ from lightning_map.ops import CPU, moved
 
 _GLANCE_IMAGES, _GLANCE_BATCHES = 16, 4
 _MOST_IMAGES, _MOST_OBJECTS, _MOST_ROWS_OF_AN_IMAGE, _STRETCHES = 256, 8_000, 10_000, 8
+_MOST_DETECTIONS, _ENOUGH_IMAGES = 26_000, 32
 
 
 class Glance(NamedTuple):
@@ -61,6 +62,9 @@ def sample_of(state: State) -> Batch:
     """Stretches of images from all over the state, which may be sorted by class or by size."""
     total, objects = state.image_count, sum(chain.from_iterable(batch.target.counts for batch in state.batches))
     wanted = min(total, _MOST_IMAGES, max(1, _MOST_OBJECTS * total // max(objects, 1)))
+    # An untrained model is searched at every epoch, and its many detections would cost more than the evaluation.
+    detections = sum(chain.from_iterable(batch.preds.counts for batch in state.batches))
+    wanted = min(wanted, max(_ENOUGH_IMAGES, _MOST_DETECTIONS * total // max(detections, 1)))
     stretches = min(_STRETCHES, wanted)
     starts = np.arange(stretches) * total // stretches
     images = np.arange(total) if wanted == total else runs(starts, np.full(stretches, wanted // stretches))
