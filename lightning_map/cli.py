@@ -54,7 +54,7 @@ def _demand(text: str) -> dict[str, float]:
     name = name.replace("-", "_")
     try:
         if name in ("precision", "recall", "false_positives_per_image"):
-            return {name: float(value)}
+            return {name: _fraction(value) if name in ("precision", "recall") else float(value)}
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be like precision=0.9, recall=0.8 or false-positives-per-image=1: {text!r}")
@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="lightning-map",
         usage="%(prog)s TRUTH PREDICTIONS [options]",
         description="Mean average precision of saved predictions. Formats are told from the paths.",
-        epilog=f"Exit status: 0 on success, {BELOW_MINIMUM} for an mAP under --fail-under, {BAD_INPUT} on bad input.",
+        epilog=f"Exit status: 0 on success, {BELOW_MINIMUM} for an unmet demand, {BAD_INPUT} on bad input.",
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument

@@ -7,15 +7,19 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from PIL import Image
 
 from lightning_map.choices import CONFIDENCE
 from lightning_map.results import plots
 from lightning_map.results.case_tables import errors_table, suspects_table
 from lightning_map.results.diagnosis import Diagnosis, confidence_to_diagnose
 from lightning_map.results.findings import ON_THE_COMMAND_LINE
+from lightning_map.results.froc import confidence_meeting
+from lightning_map.results.photos import as_photo
 from lightning_map.results.text import strict_json
 from lightning_map.results.uncertainty import Comparison
 from lightning_map.saved import SavedRun
@@ -65,6 +69,12 @@ class Command:
         self.run = SavedRun(
             request.truth, [request.predictions, *baselines], limit_advice=ON_THE_COMMAND_LINE, **options
         )
+        if request.gallery and Path(request.gallery).resolve() in map(
+            Path.resolve, self.run.loaded.image_paths.values()
+        ):
+            raise ValueError(f"{request.gallery} is an input, and would be overwritten")
+        self._has_image_folder = "images" in options
+        self._unmet_demand: str | None = None
         self.report = self.run.report()
         self._diagnoses: dict[float, Diagnosis] = {}
 
@@ -72,7 +82,6 @@ class Command:
         request, report, answers = self.request, self.report, list(self._answers())
         if request.save:
             report.save(request.save)
-        self._draw()
         if request.json:
             text = json.dumps(report.to_dict() | {answer.key: answer.data for answer in answers}, indent=2) + "\n"
             _show(text) if request.json == "-" else Path(request.json).write_text(text)
@@ -80,14 +89,15 @@ class Command:
             _show(report.to_csv()) if request.csv == "-" else report.to_csv(request.csv)
         if "-" not in (request.json, request.csv):
             _show("\n\n".join([str(report), *(answer.text for answer in answers)]) + "\n")
+        self._draw()
 
     def shortfall(self) -> str | None:
-        """Why --fail-under fails, if it does."""
+        """Why --fail-under or --confidence-for is not met, if so."""
         for part in self.report.parts():
             value, minimum = part.scalars()["map"], self.request.fail_under
             if minimum is not None and not value >= minimum:
                 return f"{part.key_prefix}map is {value:.6f}, under {minimum:g}"
-        return None
+        return self._unmet_demand
 
     def _answers(self) -> Iterator[_Answer]:
         request, report = self.request, self.report
@@ -106,16 +116,23 @@ class Command:
             each = [_tabulated(tag, report.slices(tag)) for tag in request.slices]
             yield _Answer("slices", {one.key: one.data for one in each}, "\n\n".join(one.text for one in each))
         if request.confidence_for:
-            ((name, value),) = request.confidence_for.items()
-            confidence = report.confidence_for(label=self._label(), **request.confidence_for)
-            # In full: a rounded threshold could lose the detection that meets the demand.
-            yield _Answer("confidence_for", confidence, f"Confidence for {name}={value:g}: {confidence!r}")
+            yield self._threshold_for(request.confidence_for)
         if request.calibration:
             yield _tabulated("calibration", report.calibration(request.confidence))
         if request.lrp:
             yield _tabulated("lrp", report.lrp())
         if self._comparison is not None:
             yield _tabulated("comparison", self._comparison)
+
+    def _threshold_for(self, demand: dict[str, float]) -> _Answer:
+        ((name, value),), label = demand.items(), self._label()
+        curve, confidence = self.report.froc_curve(label), None
+        try:
+            confidence = confidence_meeting(curve, **demand)
+        except ValueError as error:
+            self._unmet_demand = str(error)
+        # In full: a rounded threshold could lose the detection that meets the demand.
+        return _Answer("confidence_for", confidence, f"Confidence for {name}={value:g}: {confidence!r}")
 
     def _draw(self) -> None:
         request = self.request
@@ -124,19 +141,28 @@ class Command:
             if request.plots:
                 self._save_plots(Path(request.plots))
             if request.html:
-                self.report.to_html(
-                    request.html,
-                    title=Path(request.predictions).resolve().name,
-                    diagnosis=self._diagnosis(),
-                    images=self._photo if self.run.loaded.image_paths else None,
-                    baseline=self._comparison,
-                    slices=request.slices,
-                )
+                self._write_page(request.html)
         if request.gallery:
             self._diagnosis().gallery(self._photo).save(request.gallery)
         if (request.plots or request.html) and not plots.can_draw("".join(self.report.class_names)):
             message = "Some class names need a font that the plots cannot find; install one such as Noto Sans CJK."
             warnings.warn(message, stacklevel=1)
+
+    def _write_page(self, path: str) -> None:
+        title, slices = Path(self.request.predictions).resolve().name, self.request.slices
+        write = partial(
+            self.report.to_html,
+            path,
+            title=title,
+            diagnosis=self._diagnosis(),
+            baseline=self._comparison,
+            slices=slices,
+        )
+        try:
+            write(images=self._photo if self._has_image_folder or self.run.loaded.image_paths else None)
+        except (OSError, ValueError) as error:
+            write()
+            warnings.warn(f"The page has no gallery: {error}", stacklevel=1)
 
     def _save_plots(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -170,10 +196,14 @@ class Command:
         label = self.request.label
         return int(label) if label and label.isdecimal() and label not in self.report.class_names else label
 
-    def _photo(self, image_id: int | str) -> Path:
-        if image_id not in self.run.loaded.image_paths:
-            raise ValueError(f"The gallery needs the file of image {image_id!r}: name its folder with --images")
-        return self.run.loaded.image_paths[image_id]
+    def _photo(self, image_id: int | str) -> Image.Image:
+        loaded = self.run.loaded
+        if image_id not in loaded.image_paths:
+            raise ValueError(f"no file was found for image {image_id!r}; --images names the folder to search")
+        path, size = loaded.image_paths[image_id], loaded.images[loaded.image_ids.tolist().index(image_id)].size
+        photo = as_photo(path)
+        # A stated size tells whether the labels were drawn on the photo as it is stored, before its EXIF rotation.
+        return Image.open(path) if photo.size == size and photo.width != photo.height else photo
 
 
 def _tabulated(key: str, result: Any) -> _Answer:
@@ -183,13 +213,19 @@ def _tabulated(key: str, result: Any) -> _Answer:
 def _check_outputs(request: Request, options: dict[str, Any]) -> None:
     if request.json == request.csv == "-":
         raise ValueError("--json and --csv cannot both go to standard output; give one of them a file")
+    if request.label is not None and not request.confidence_for:
+        raise ValueError("--label names the class for --confidence-for, which is not given")
     lists = (options.get(name) for name in ("tags", "names", "prediction_names", "image_list"))
     inputs = filter(None, (request.truth, request.predictions, request.compare, *lists))
     taken = dict.fromkeys((Path(path).resolve() for path in inputs), "an input")
     for name in ("json", "csv", "html", "save", "gallery"):
-        if (output := getattr(request, name)) not in (None, "-"):
+        if (output := getattr(request, name)) == "-" and name not in ("json", "csv"):
+            raise ValueError(f"--{name} needs a file, and cannot go to standard output")
+        if output not in (None, "-"):
             if (place := Path(output).resolve()) in taken:
                 raise ValueError(f"{output} is {taken[place]}, and would be overwritten")
+            if name != "gallery" and (place.is_dir() or not place.parent.is_dir()):
+                raise ValueError(f"{output} cannot be written: it is a folder, or its folder does not exist")
             taken[place] = f"the output of --{name}"
 
 

@@ -238,9 +238,10 @@ class MeanAveragePrecision(StateMetric):
     def to_html(self, path: str | PathLike[str], **options: Any) -> Report:
         """Write `Report.to_html`'s page, with the diagnosis at the best confidence. Call it on every rank."""
         report = self._report()
-        diagnosis = self._diagnosis(None, confidence_to_diagnose(report))
+        if "diagnosis" not in options:
+            options["diagnosis"] = self._diagnosis(None, confidence_to_diagnose(report))
         if self._is_rank_zero:
-            report.to_html(path, diagnosis=diagnosis, **options)
+            report.to_html(path, **options)
         return report
 
     def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from lightning_map.engine.pipeline import Evaluation, evaluate
 from lightning_map.files.classes import Evidence
 from lightning_map.files.loading import Loaded, load
 from lightning_map.files.options import AnyPath, FileOptions
+from lightning_map.files.pictures import NOMINAL_SIDE
 from lightning_map.files.tags import tags_of
 from lightning_map.inputs.state import State
 from lightning_map.ops import CPU
@@ -88,7 +89,8 @@ class SavedRun:
         return Report(replace(self._finished(evaluate(self._job(index))), tags=self.tags))
 
     def diagnosis(self, confidence: float, iou: float | None) -> Diagnosis:
-        return Diagnosis(self._finished(examine(self._job(0), None, confidence, iou)))
+        examination = self._finished(examine(self._job(0), None, confidence, iou))
+        return Diagnosis(examination if self.loaded.in_pixels else _normalised_again(examination))
 
     def _job(self, index: int) -> Job:
         return Job(self.loaded.states[index], self.loaded.settings, self.device)
@@ -97,6 +99,12 @@ class SavedRun:
         for message in describe(result.findings, self.loaded.settings, self.limit_advice):
             warnings.warn(message, stacklevel=4)
         return replace(result, image_ids=self.loaded.image_ids)
+
+
+def _normalised_again(examination: Examination) -> Examination:
+    found, true = examination.mistakes.detections, examination.mistakes.ground_truth
+    found, true = replace(found, box=found.box / NOMINAL_SIDE), replace(true, box=true.box / NOMINAL_SIDE)
+    return replace(examination, mistakes=replace(examination.mistakes, detections=found, ground_truth=true))
 
 
 def _class_evidence(state: State, settings: Settings) -> Evidence:

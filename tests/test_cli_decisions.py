@@ -58,6 +58,64 @@ def test_slices_by_a_table(files, tmp_path, header, row):
     assert slices[9].scalars()["map"] == pytest.approx(map_of(slice(3)))
 
 
+@pytest.mark.parametrize(
+    "table", ["image_id,time\n1,day\n2,night\n", "id,file_name,time\n1,1.jpg,night\n2,2.jpg,day\n"]
+)
+def test_tags_where_ids_look_like_other_images_names(tmp_path, table):
+    box = {"category_id": 1, "bbox": [0, 0, 9, 9]}
+    images = [{"id": 1, "file_name": "2.jpg"}, {"id": 2, "file_name": "1.jpg"}]
+    truth = {"images": images, "annotations": [box | {"image_id": 1}, box | {"image_id": 2}]}
+    texts = {"a.json": json.dumps(truth), "b.json": json.dumps([box | {"image_id": 1, "score": 1}]), "c.csv": table}
+    *paths, tags = (saved.write(tmp_path / name, text) for name, text in texts.items())
+    assert evaluate_files(*paths, tags=tags, join_by="id").slices("time")["day"].image_ids.tolist() == [1]
+
+
+def test_a_new_class_does_not_renumber_a_saved_baseline(tmp_path):
+    rows = "image,label,xmin,ymin,xmax,ymax,score\na,cat,0,0,9,9,1\nb,dog,0,0,9,9,1\n"
+    before, after = saved.write(tmp_path / "a.csv", rows), saved.write(tmp_path / "b.csv", rows + "c,bee,0,0,9,9,1\n")
+    comparison = evaluate_files(after, after).compare(evaluate_files(before, before), on_common=True)
+    assert comparison.left_out == {"only_in_report": ["c"]}
+    assert [(row["name"], row["difference"]) for row in comparison.classes] == [("cat", 0), ("dog", 0)]
+
+
+def test_normalised_boxes_of_unknown_images_are_shown_as_given(tmp_path):
+    saved.write(tmp_path / "labels" / "a.txt", "0 0.25 0.75 0.25 0.125")
+    saved.write(tmp_path / "found" / "a.txt", "0 0.75 0.25 0.25 0.125 0.9")
+    (missed,) = diagnose_files(tmp_path / "labels", tmp_path / "found").errors("missed")
+    assert missed["true_box"] == [0.125, 0.6875, 0.25, 0.125]
+
+
+def test_photos_are_turned_as_their_labels_are(tmp_path):
+    def gallery(photo, orientation):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        photo.save(tmp_path / "a.png", exif=exif)
+        options = "--images", tmp_path, "--gallery", tmp_path / "sheets"
+        assert main(list(map(str, (tmp_path / "labels", tmp_path / "found", *options)))) == 0
+        return Image.open(tmp_path / "sheets" / "worst_images.png").tobytes()
+
+    saved.write(tmp_path / "labels" / "a.txt", "0 0.25 0.75 0.25 0.125")
+    saved.write(tmp_path / "found" / "a.txt", "0 0.75 0.25 0.25 0.125 0.9")
+    stale = saved.write(tmp_path / "sheets" / "duplicate_errors.png", "")
+    upright = Image.linear_gradient("L").resize((100, 200))
+    assert gallery(upright.rotate(90, expand=True), 6) == gallery(upright, 1)
+    assert not stale.exists()
+
+
+def test_nothing_is_lost_to_an_unmet_demand_or_a_missing_photo(run, files, tmp_path, capsys):
+    assert main([*map(str, files), "--confidence-for", "recall=1", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["confidence_for"] is None
+    assert "cannot be written" in run("--save", tmp_path / "absent" / "a.report")
+    (tmp_path / "photos").mkdir()
+    page = "--images", tmp_path / "photos", "--html", tmp_path / "page.html"
+    run(*page)
+    assert 'id="gallery"' not in (tmp_path / "page.html").read_text(encoding="utf-8")
+    Image.new("RGB", (saved.WIDTH, saved.HEIGHT)).save(photo := tmp_path / "photos" / f"{saved.STEMS[5]}.jpg")
+    run(*page)
+    assert 'id="gallery"' in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "would be overwritten" in run("--images", photo.parent, "--gallery", photo)
+
+
 def test_bad_tables_of_tags(run, files, tmp_path):
     def problem(text):
         return run("--tags", saved.write(tmp_path / "tags.csv", text))

@@ -134,6 +134,11 @@ def find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray
     return _more_found(found, _find(wanted, _name, images, _id)) if (found == -1).any() else found
 
 
+def find_by_id(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray:
+    """All by id, or by name if that finds more."""
+    return _more_found(_find(wanted, _name, images, _id), find_by_name(wanted, images))
+
+
 def _more_found(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return second if (second != -1).sum() > (first != -1).sum() else first
 

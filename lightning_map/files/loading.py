@@ -42,6 +42,8 @@ class Loaded:
     states: list[State]
     images: list[ImageInfo]
     image_files: ImageFiles
+    #: Otherwise all was normalised, and every image has been taken to be a square of `NOMINAL_SIDE`.
+    in_pixels: bool
 
     @cached_property
     def image_paths(self) -> dict[int | str, Path]:
@@ -94,9 +96,8 @@ def load(
     if settings.scoring.class_frequencies is not None and settings.class_frequencies is None:
         settings = replace(settings, class_frequencies=ground_truth.frequencies)
     ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else [*distinct_names(images)])
-    return Loaded(
-        settings, ids, [_state(ground_truth, side, images, settings.layout) for side in sides], images, image_files
-    )
+    states = [_state(ground_truth, side, images, settings.layout) for side in sides]
+    return Loaded(settings, ids, states, images, image_files, in_pixels)
 
 
 def _with_yolo_sigmas(settings: Settings, truth: Path) -> Settings:

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from lightning_map.files.annotations import ImageInfo, folded, refuse
-from lightning_map.files.images import find_by_name
+from lightning_map.files.images import find_by_id, find_by_name
 from lightning_map.files.tables import read_table
 from lightning_map.inputs.tags import Tags, TagValue, plain_tag
 
@@ -31,20 +31,33 @@ def _tabulated(path: Path, images: list[ImageInfo]) -> Tags:
     tag_names = [name for name in columns if name not in naming]
     if not tag_names:
         refuse(path, f"needs a column of tags beside the images' {naming[0]!r}")
-    found = find_by_name([ImageInfo(stem=name, file=name) for name in columns[naming[0]]], images).tolist()
+    # File names come first, since a column of ids may only number the rows.
+    joins = {name: _join(name, columns[name], images) for name in sorted(naming, key=_is_of_ids)}
+    key = max(joins, key=lambda name: sum(image >= 0 for image in joins[name]))
+    found = joins[key]
     row_of: dict[int, int] = {}
     for row, image in enumerate(found):
         first = row_of.setdefault(image, row)
         if image >= 0 and any(columns[name][first] != columns[name][row] for name in tag_names):
-            refuse(path, f"gives the image {columns[naming[0]][row]!r} two rows with different tags")
+            refuse(path, f"gives the image {columns[key][row]!r} two rows with different tags")
     rows = [row_of.get(image) for image in range(len(images))]
     if (missing := rows.count(None)) == len(rows):
-        refuse(path, f"names none of the images in its column {naming[0]!r}")
+        refuse(path, f"names none of the images in its column {key!r}")
     if missing:
         example = images[rows.index(None)].name
         warnings.warn(f"{missing:,} image(s), such as {example!r}, have no row in {path}, so no tags.", stacklevel=2)
     typed = {name: _typed(columns[name]) for name in tag_names}
     return {name: [None if row is None else values[row] for row in rows] for name, values in typed.items()}
+
+
+def _is_of_ids(column: str) -> bool:
+    return folded(column).endswith("id")
+
+
+def _join(column: str, cells: list[str], images: list[ImageInfo]) -> list[int]:
+    """The image of each row, or a negative number."""
+    find = find_by_id if _is_of_ids(column) else find_by_name
+    return list(find([ImageInfo(stem=cell, file=cell) for cell in cells], images).tolist())
 
 
 def _typed(cells: list[str]) -> list[TagValue]:

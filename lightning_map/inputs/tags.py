@@ -54,7 +54,7 @@ def tags_at(tags: Tags, images: np.ndarray) -> Tags:
 def plain_tag(value: object) -> TagValue:
     """One value as a built-in type, which JSON and a safe `torch.load` can hold. NaN stands for none."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)) and math.prod(value.shape) == 1:
-        value = value.item()
+        (value,) = _numbers(value.flatten()) if isinstance(value, Tensor) else [value.item()]
     if isinstance(value, Enum):
         return plain_tag(value.value)
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -104,4 +104,10 @@ def _are_alike(values: Sequence[Any]) -> bool:
 
 
 def _listed(values: Tensor | list[TagValue]) -> list[TagValue]:
-    return list(map(plain_tag, values.tolist())) if isinstance(values, Tensor) else values
+    return list(map(plain_tag, _numbers(values))) if isinstance(values, Tensor) else values
+
+
+def _numbers(values: Tensor) -> list[Any]:
+    """A float32 is read as its shortest decimal, so that the slice of 0.1 is found under 0.1."""
+    numbers: list[Any] = values.tolist()
+    return [float(str(np.float32(number))) for number in numbers] if values.dtype is torch.float32 else numbers

@@ -1,6 +1,7 @@
 """Log a report or a diagnosis through a LightningModule or a Fabric."""
 
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -62,8 +63,9 @@ class EpochLog(ABC):
 
     def slices(self, report: Report, tags: bool | str | Sequence[str]) -> None:
         names = report.tag_names if isinstance(tags, bool) else [tags] if isinstance(tags, str) else tags
-        if not names:
-            rank_zero_warn("`log_to(slices=True)` has nothing to log, since no target has `tags`")
+        if not report.tag_names:
+            rank_zero_warn("`log_to(slices=...)` has nothing to log, since no target has `tags` with a value")
+            return
         headline = [part.key_prefix + name for part in report.parts() for name in ("map", "map_50")]
         row: dict[Key, float] = {}
         for tag in names:
@@ -71,7 +73,9 @@ class EpochLog(ABC):
             if not self.loggers:
                 continue
             heading = printable(tag).replace("/", "_")
-            values = class_tags(dict(enumerate(map(str, slices))), compared_as=str.casefold).values()
+            # Values that look alike are told apart by a number that is the same in every epoch.
+            numbered = {zlib.crc32(ascii(value).encode()): str(value) for value in slices}
+            values = class_tags(numbered, compared_as=str.casefold).values()
             for value, sliced in zip(values, slices.values(), strict=True):
                 scalars = sliced.scalars()
                 row |= {(*self._key(f"{name}_by_{heading}"), value): scalars.get(name, math.nan) for name in headline}

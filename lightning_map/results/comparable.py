@@ -1,16 +1,21 @@
 """Which images two evaluations share, with the same ground truth."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_map.engine.pipeline import Evaluation
-from lightning_map.engine.records import GroundTruthRecords
+from lightning_map.engine.records import DetectionRecords, GroundTruthRecords
 from lightning_map.engine.selection import rows_of_images
 from lightning_map.inputs.image_ids import some_ids
 from lightning_map.ops import mask_of, run_lengths
+
+_Labelled = TypeVar("_Labelled", DetectionRecords, GroundTruthRecords)
 
 # What float32 can make of the same box in another format.
 _ROUNDING = 3e-7
@@ -26,6 +31,8 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Pairing:
+    #: The other side, with our numbers for its classes.
+    baseline: Evaluation
     #: `[images]` each: where the images that agree are on either side.
     ours: np.ndarray
     theirs: np.ndarray
@@ -42,7 +49,11 @@ def pair_images(ours: Evaluation, theirs: Evaluation, iou_type: str, on_common: 
     positions = list(range(len(ids)))
     if len(ids) == len(other_ids) and ids != other_ids and positions in (ids, other_ids):
         partners.insert(0, positions)
-    pairings = (_pairing(ours, theirs, iou_type, np.array(partner, dtype=np.int64)) for partner in partners)
+    pairings = (
+        _pairing(ours, baseline, iou_type, np.array(partner, dtype=np.int64))
+        for baseline in _numberings(theirs, ours.scoring.class_names)
+        for partner in partners
+    )
     pairing = max(pairings, key=lambda pairing: len(pairing.ours))
     if pairing.left_out and not (on_common and len(pairing.ours)):
         rest = len(pairing.ours)
@@ -56,6 +67,28 @@ def pair_images(ours: Evaluation, theirs: Evaluation, iou_type: str, on_common: 
 
 def described(left_out: dict[str, list[int | str]]) -> str:
     return "; ".join(f"{REASONS[reason]} {len(ids):,} image(s), {some_ids(ids)}" for reason, ids in left_out.items())
+
+
+def _numberings(theirs: Evaluation, our_names: dict[int, str]) -> Iterator[Evaluation]:
+    """As it is, and with our label for each name: files that spell out their classes number them alphabetically."""
+    yield theirs
+    names, our_label = theirs.scoring.class_names, {name: label for label, name in our_names.items()}
+    moves = {label: our_label[name] for label, name in names.items() if our_label.get(name, label) != label}
+    if not moves or len(our_label) < len(our_names) or len(set(names.values())) < len(names):
+        return
+    unused = count(max([*names, *our_names]) + 1)
+    moves |= {label: next(unused) for label, name in names.items() if name not in our_label}
+
+    def moved(table: _Labelled) -> _Labelled:
+        labels, index = table.label.long().unique(return_inverse=True)
+        return replace(table, label=labels.new_tensor([moves.get(label, label) for label in labels.tolist()])[index])
+
+    by_class = {
+        name: replace(records, detections=moved(records.detections), ground_truth=moved(records.ground_truth))
+        for name, records in theirs.tables.by_class.items()
+    }
+    scoring = replace(theirs.scoring, class_names={moves.get(label, label): name for label, name in names.items()})
+    yield replace(theirs, scoring=scoring, tables=replace(theirs.tables, by_class=by_class))
 
 
 def _pairing(ours: Evaluation, theirs: Evaluation, iou_type: str, partner: np.ndarray) -> Pairing:
@@ -76,7 +109,7 @@ def _pairing(ours: Evaluation, theirs: Evaluation, iou_type: str, partner: np.nd
     groups = ids[partner < 0], np.delete(theirs.image_ids, second), ids[first[relabelled]], ids[first[reshaped]]
     left_out = {reason: group.tolist() for reason, group in zip(REASONS, groups, strict=True) if len(group)}
     agree = ~(relabelled | reshaped)
-    return Pairing(first[agree], second[agree], left_out)
+    return Pairing(theirs, first[agree], second[agree], left_out)
 
 
 def _differing(ours: GroundTruthRecords, theirs: GroundTruthRecords, images: int) -> Tensor:

@@ -3,8 +3,9 @@
 import base64
 import html
 import io
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from lightning_map.analysis.errors import ERROR_TYPES
 from lightning_map.results.cases import Case, Cases
 from lightning_map.results.drawing import (
     FALSE_NEGATIVE,
@@ -56,8 +58,10 @@ class Gallery:
         path = Path(path)
         if path.is_dir() or not path.suffix:
             path.mkdir(parents=True, exist_ok=True)
+            for title in (*(f"{kind} errors" for kind in ERROR_TYPES), _SUSPECTS, _WORST):
+                (path / _file_name(title)).unlink(missing_ok=True)  # or an earlier model's sheet would pass for ours
             for title, sheet in self.sheets.items():
-                sheet.save(path / f"{title.lower().replace(' ', '_')}.png")
+                sheet.save(path / _file_name(title))
             return
         sheets = list(self.sheets.values()) or [_sheet("No errors", [], [], 1, Pen(None))]
         page, top = Image.new("RGB", (_WIDTH, sum(sheet.height for sheet in sheets))), 0
@@ -100,22 +104,40 @@ def gallery_of(
         for place, case in enumerate(group):
             wanted[case.image].append((title, place))
     tiles: dict[tuple[str, int], _Tile] = {}
-    for image, places in wanted.items():
-        photo = read(cases.image_ids[image])
+    for image, photo in _photos(read, {image: cases.image_ids[image] for image in wanted}):
+        places = wanted[image]
         tiles |= {(title, place): _crop(photo, cases, groups[title][place], pen) for title, place in places}
         if image in worst:
             tiles[_WORST, image] = _whole(photo, cases, image, worst[image], pen)
 
     sheets, key = {}, [("detection", FALSE_POSITIVE), ("ground truth", FALSE_NEGATIVE)]
     for title, group in groups.items():
-        if group:
-            crops = [tiles[title, place] for place in range(len(group))]
+        if crops := [tiles[title, place] for place in range(len(group)) if (title, place) in tiles]:
             sheets[title] = _sheet(title, [(remarks[title], _FAINT_INK), *key], crops, _CROP_COLUMNS, pen)
-    if worst:
+    if wholes := [tiles[_WORST, image] for image in worst if (_WORST, image) in tiles]:
         key = [("true positive", TRUE_POSITIVE), ("false positive", FALSE_POSITIVE), ("false negative", FALSE_NEGATIVE)]
         key.insert(0, (f"from confidence {cases.examination.confidence:.3g}", _FAINT_INK))
-        sheets[_WORST] = _sheet(_WORST, key, [tiles[_WORST, image] for image in worst], _WHOLE_COLUMNS, pen)
+        sheets[_WORST] = _sheet(_WORST, key, wholes, _WHOLE_COLUMNS, pen)
     return Gallery(sheets)
+
+
+def _photos(read: Callable[[int | str], Image.Image], ids: dict[int, int | str]) -> Iterator[tuple[int, Image.Image]]:
+    """Those that can be read, by position. The others get one warning, unless that is all of them."""
+    problems = []
+    for image, image_id in ids.items():
+        try:
+            yield image, read(image_id)
+        except (LookupError, OSError, ValueError) as error:
+            problems.append(f"image {image_id!r} ({type(error).__name__}: {error})")
+            if len(problems) == len(ids):
+                raise
+    if problems:
+        message = f"The gallery leaves out {len(problems):,} photo(s) that cannot be read, such as {problems[0]}."
+        warnings.warn(message, stacklevel=4)
+
+
+def _file_name(title: str) -> str:
+    return f"{title.lower().replace(' ', '_')}.png"
 
 
 def _crop(photo: Image.Image, cases: Cases, case: Case, pen: Pen) -> _Tile:

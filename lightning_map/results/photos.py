@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 _IMAGENET_MEAN, _IMAGENET_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
@@ -45,8 +45,12 @@ def photo_reader(images: PhotoSource) -> Callable[[int | str], Image.Image]:
 def as_photo(image: Any) -> Image.Image:
     """A path, a PIL image, or an array or a tensor `[H, W]`, `[C, H, W]` or `[H, W, C]`, as a new RGB image."""
     if isinstance(image, (str, PathLike)):
-        with Image.open(Path(image)) as opened:
-            return as_photo(opened)
+        try:
+            with Image.open(Path(image)) as opened:
+                ImageOps.exif_transpose(opened, in_place=True)
+                return as_photo(opened)
+        except Image.DecompressionBombError as error:
+            raise ValueError(f"{image} is too large to draw: {error}") from None
     if isinstance(image, Image.Image):
         if not image.mode.startswith(("I", "F")):  # `convert` would clip those of 16 or 32 bits
             return image.convert("RGB")

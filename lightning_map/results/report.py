@@ -280,6 +280,8 @@ class Report(Tabulated):
         if len({(report.iou_type, repr(report._rules), report._scoring.average) for report in (self, baseline)}) > 1:
             raise ValueError("Reports can be compared only under the same IoU type, protocol and settings")
         pairing = pair_images(self._evaluation, baseline._evaluation, self.iou_type, on_common)
+        if pairing.baseline is not baseline._evaluation:
+            baseline = Report(pairing.baseline, baseline._only_type)
         new, old = self._of_images(pairing.ours), baseline._of_images(pairing.theirs)
         ours, theirs = (report._resampled(resamples, seed, by_class=True) for report in (new, old))
         after, before = new._summary["map"], old._summary["map"]

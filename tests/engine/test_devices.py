@@ -2,6 +2,8 @@
 
 import contextlib
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -160,14 +162,21 @@ TABLE_NAMES = {
 }
 
 
-def test_every_op_has_a_cuda_kernel_for_its_dtype(sim):
-    pytest.importorskip("expecttest")
+def cuda_dtypes():
     from torch.testing._internal.common_methods_invocations import op_db
 
     supported = defaultdict(set)
     for info in op_db:
         for name in (info.name, info.aten_name, *(alias.name for alias in info.aliases)):
             supported[name] |= set(info.dtypesIfCUDA)
+    return supported
+
+
+def test_every_op_has_a_cuda_kernel_for_its_dtype(sim):
+    pytest.importorskip("expecttest")
+    # In a process of its own, since importing the table freezes torch's backend flags.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        supported = pool.submit(cuda_dtypes).result()
     with recording() as record:
         for scene, arguments in CASES.values():
             metric = filled(*scene(1), sim, extended_summary=True, **arguments)

@@ -45,7 +45,7 @@ def whole(tmp_path_factory):
     ]
     folder = tmp_path_factory.mktemp("page")
     worse = [found | {"boxes": found["boxes"] + 9} for found in saved.PREDS]
-    filled(worse, target, class_names=NAMES).report().save(folder / "baseline.pt")
+    quietly(filled(worse, target, class_names=NAMES).report).save(folder / "baseline.pt")
     report = filled(saved.PREDS, target, class_names=NAMES).to_html(
         folder / "page.html",
         title=ATTACK,
@@ -81,7 +81,7 @@ def test_it_needs_nothing_else_and_names_stay_text(whole):
 
 
 @pytest.mark.parametrize(
-    "preds", [[], [image([], scores=[])], [image([[0, 0, 9, 9], [0, 0, 5, 5]], [0, 0], [7.5, -3.0])]], ids=len
+    "preds", [[], [image([], scores=[])], [image([[0, 0, 9, 9], [0, 0, 2, 2]], [0, 0], [0.5, 7.5])]], ids=len
 )
 def test_nothing_to_show_and_scores_that_are_no_probabilities(preds, tmp_path):
     metric = MeanAveragePrecision()

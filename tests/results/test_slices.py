@@ -230,3 +230,14 @@ def test_a_long_table_keeps_the_largest_slices():
     assert "day" in text
     assert "night" not in text
     assert "2 smaller" in text
+
+
+def test_a_float32_tag_is_found_under_its_decimal():
+    batch = {
+        "boxes": torch.tensor([[[0, 0, 9, 9]]] * 2),
+        "labels": torch.zeros(2, 1).long(),
+        "scores": torch.ones(2, 1),
+    }
+    metric = MeanAveragePrecision()
+    metric.update(batch, batch | {"tags": {"noise": torch.tensor([0.1, 0.2])}})
+    assert list(metric.report().slices("noise")) == [0.1, 0.2]

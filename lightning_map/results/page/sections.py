@@ -91,7 +91,7 @@ class Page:
             kind, cost = max(self.diagnosis.error_cost.items(), key=lambda item: item[1])
             if cost > 0:
                 name = ap_name(self.diagnosis._rules)
-                yield f"The costliest type of error is “{kind}”: fixing it would add {number(cost)} to m{name}."
+                yield f"The costliest type of error is “{kind}”: fixing it would add {number(cost)} to the mean {name}."
         common = [row for row in report._rows if row["instances"] >= _ENOUGH_OBJECTS]
         if len(common) > 1:
             weakest = min(common, key=lambda row: row["ap"])
@@ -128,8 +128,11 @@ class Page:
                 yield from _tables(slices)
 
     def _calibration(self) -> Iterator[Markup]:
-        if 0 <= self.report.best_confidence <= 1:
-            calibration = self.report.calibration()
+        try:
+            calibration = self.report.calibration(None if self.diagnosis is None else self.diagnosis.confidence)
+        except ValueError:  # the scores are no probabilities
+            return
+        if calibration.detections:
             yield columns([*_tables(calibration), plot(calibration.plot(), "Precision against score")])
 
     def _suspects(self) -> Iterator[Markup]:
