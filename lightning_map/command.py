@@ -80,6 +80,8 @@ class Command:
 
     def put_out(self) -> None:
         request, report, answers = self.request, self.report, list(self._answers())
+        if request.plots:  # first, as the other files may go there too
+            Path(request.plots).mkdir(parents=True, exist_ok=True)
         if request.save:
             report.save(request.save)
         if request.json:
@@ -165,7 +167,6 @@ class Command:
             warnings.warn(f"The page has no gallery: {error}", stacklevel=1)
 
     def _save_plots(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         sources: list[tuple[str, object]] = [(part.key_prefix, part) for part in self.report.parts()]
         if self.request.diagnose:
             sources.append(("", self._diagnosis(CONFIDENCE)))
@@ -218,13 +219,14 @@ def _check_outputs(request: Request, options: dict[str, Any]) -> None:
     lists = (options.get(name) for name in ("tags", "names", "prediction_names", "image_list"))
     inputs = filter(None, (request.truth, request.predictions, request.compare, *lists))
     taken = dict.fromkeys((Path(path).resolve() for path in inputs), "an input")
+    to_be_made = [Path(request.plots).resolve(), *Path(request.plots).resolve().parents] if request.plots else []
     for name in ("json", "csv", "html", "save", "gallery"):
         if (output := getattr(request, name)) == "-" and name not in ("json", "csv"):
             raise ValueError(f"--{name} needs a file, and cannot go to standard output")
         if output not in (None, "-"):
             if (place := Path(output).resolve()) in taken:
                 raise ValueError(f"{output} is {taken[place]}, and would be overwritten")
-            if name != "gallery" and (place.is_dir() or not place.parent.is_dir()):
+            if name != "gallery" and (place.is_dir() or not (place.parent.is_dir() or place.parent in to_be_made)):
                 raise ValueError(f"{output} cannot be written: it is a folder, or its folder does not exist")
             taken[place] = f"the output of --{name}"
 

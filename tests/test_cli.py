@@ -42,6 +42,13 @@ def test_json_and_csv(run, files, tmp_path):
         assert [row["name"] for row in csv.DictReader(io.StringIO(text))] == saved.NAMES
 
 
+def test_files_may_go_into_the_new_folder_of_the_plots(run, files, tmp_path):
+    out = tmp_path / "out"
+    assert run(*files, "--plots", out / "plots", "--json", out / "a.json", "--csv", out / "plots" / "a.csv")[0] == 0
+    assert json.loads((out / "a.json").read_text())["summary"]["map"] == pytest.approx(saved.expected()["map"])
+    assert {"a.csv", "pr_curves.png"} <= {path.name for path in (out / "plots").iterdir()}
+
+
 def test_plots_diagnosis_interval_and_comparison(run, files, tmp_path):
     worse = saved.text(tmp_path / "worse", saved.PREDS, lambda box: [value + 9 for value in box])
     options = (
