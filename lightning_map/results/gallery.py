@@ -1,8 +1,6 @@
 """`Gallery`: sheets of pictures of a diagnosis's errors."""
 
-import base64
 import html
-import io
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +26,7 @@ from lightning_map.results.drawing import (
     marked,
     whole_image,
 )
+from lightning_map.results.page.markup import jpeg_url
 from lightning_map.results.photos import PhotoSource, photo_reader
 from lightning_map.results.text import printable, shortened
 
@@ -76,8 +75,7 @@ class Gallery:
     def _repr_html_(self) -> str:
         tags = []
         for title, sheet in self.sheets.items():
-            sheet.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
-            source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+            source = jpeg_url(sheet, quality=90)
             tags.append(f'<img alt="{html.escape(title)}" src="{source}" style="display:block;max-width:100%">')
         return "".join(tags) or "<p>No errors</p>"
 

@@ -80,18 +80,21 @@ def columns(children: Sequence[Markup]) -> Markup:
 def plot(figure: "Figure", description: str) -> Markup:
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", dpi=190)
-    return _embedded(encoded, "png", description, "plot")
+    return _opening("img", src=_data_url(encoded, "png"), alt=description, class_="plot")
 
 
 def photo(image: "Image", description: str) -> Markup:
+    return _opening("img", src=jpeg_url(image, quality=85), alt=description, class_="photo")
+
+
+def jpeg_url(image: "Image", quality: int) -> str:
     encoded = io.BytesIO()
-    image.save(encoded, format="jpeg", quality=85, subsampling=0)  # subsampled colour would smear thin outlines
-    return _embedded(encoded, "jpeg", description, "photo")
+    image.save(encoded, format="jpeg", quality=quality, subsampling=0)  # subsampled colour would smear thin outlines
+    return _data_url(encoded, "jpeg")
 
 
-def _embedded(encoded: io.BytesIO, subtype: str, description: str, kind: str) -> Markup:
-    source = f"data:image/{subtype};base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    return _opening("img", src=source, alt=description, class_=kind)
+def _data_url(encoded: io.BytesIO, subtype: str) -> str:
+    return f"data:image/{subtype};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 def _cell(value: Cell, has_bar: bool) -> Markup:
