@@ -21,7 +21,7 @@ from lightning_map.protocols import Protocol
 from lightning_map.results.cases import Cases
 from lightning_map.results.findings import describe
 from lightning_map.results.summary import Summary
-from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings
+from lightning_map.settings import AreaRanges, ClassHierarchy, ClassNames, IouTypes, Settings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,7 +33,7 @@ _Picture = TypeVar("_Picture", bound="Tensor | np.ndarray | Image")
 def mean_average_precision(
     preds: Images,
     target: Images,
-    box_format: str = "xyxy",
+    box_format: str | None = None,
     iou_type: IouTypes = "bbox",
     iou_thresholds: Sequence[float] | None = None,
     rec_thresholds: Sequence[float] | None = None,
@@ -47,8 +47,10 @@ def mean_average_precision(
     protocol: str | Protocol = "coco",
     interpolation: str | None = None,
     area_ranges: AreaRanges | None = None,
+    class_names: ClassNames | None = None,
     class_frequencies: Mapping[int, str] | None = None,
     keypoint_sigmas: Sequence[float] | None = None,
+    class_hierarchy: ClassHierarchy | None = None,
 ) -> dict[str, Any]:
     """What `MeanAveragePrecision`, which documents the arguments, computes for these images alone.
 

@@ -27,7 +27,7 @@ from lightning_map.results.diagnosis import Diagnosis, confidence_to_diagnose
 from lightning_map.results.findings import describe
 from lightning_map.results.report import Report
 from lightning_map.results.summary import Summary
-from lightning_map.settings import AreaRanges, ClassNames, IouTypes, Settings, as_tuple
+from lightning_map.settings import AreaRanges, ClassHierarchy, ClassNames, IouTypes, Settings, as_tuple
 
 if TYPE_CHECKING:
     from lightning_map.results.photos import PhotoSource
@@ -66,9 +66,11 @@ class MeanAveragePrecision(StateMetric):
     that one process would.
 
     Args:
-        box_format: `"xyxy"`, `"xywh"` or `"cxcywh"`; for rotated boxes `"xywhr"`, `"cxcywhr"` or `"xyxyxyxy"`.
-        iou_type: `"bbox"`, `"segm"`, `"keypoints"`, a subclass of `Geometry`, or a tuple of them, which prefixes the
-            result keys.
+        box_format: `"xyxy"`, `"xywh"` or `"cxcywh"`; for rotated boxes `"xywhr"`, `"cxcywhr"` or `"xyxyxyxy"`; for 3D
+            boxes `"xyzxyz"` or `"xyzlwh_yaw"`; for segments in time `"start_end"`. The default is `"xyxy"`, unless the
+            protocol is for 3D boxes or segments.
+        iou_type: `"bbox"`, `"segm"`, `"boundary"`, `"keypoints"`, a subclass of `Geometry`, or a tuple of them, which
+            prefixes the result keys.
         iou_thresholds: Any number of thresholds in [0, 1]. COCO's are 0.5, 0.55, ..., 0.95.
         rec_thresholds: The recalls at which to sample precision. COCO's are 0, 0.01, ..., 1.
         max_detection_thresholds: The maximum numbers of detections. COCO's are 1, 10 and 100 for each image and class.
@@ -76,13 +78,18 @@ class MeanAveragePrecision(StateMetric):
         extended_summary: Whether `compute` adds pycocotools' `ious`, `precision`, `recall` and `scores`.
         average: `"macro"` for the mean over classes, `"micro"` to disregard the labels.
         backend: Accepted for torchmetrics' sake; it has no effect.
-        protocol: `"coco"`, `"voc07"`, `"voc12"`, `"yolov5"`, `"ultralytics"`, `"lvis"`, `"dota"` or a `Protocol`: the
-            rules of matching, and the defaults of the other arguments.
-        interpolation: `"101-point"`, `"11-point"`, `"all-point"`, `"trapezoid"`, `"yolov5"` or `"ultralytics"`.
+        protocol: The rules of matching, and the defaults of the other arguments: `"coco"`, `"voc07"`, `"voc12"`,
+            `"yolov5"`, `"ultralytics"`, `"lvis"`, `"lvis-fixed"`, `"openimages"`, `"dota"`, `"nuscenes"`, `"scannet"`,
+            `"activitynet"` or a `Protocol`.
+        interpolation: `"101-point"`, `"11-point"`, `"all-point"`, `"trapezoid"`, `"yolov5"`, `"ultralytics"` or
+            `"nuscenes"`.
         area_ranges: Names and `(low, high)` areas in place of small, medium and large.
         class_names: A sequence indexed by label, or a mapping from labels to names or from names to labels.
         class_frequencies: LVIS's `"r"`, `"c"` or `"f"` by label, for `map_rare`, `map_common` and `map_frequent`.
         keypoint_sigmas: One for each keypoint. The default is COCO's 17.
+        class_hierarchy: For Open Images: its nested hierarchy as `json.load` gives it, or a mapping from each class to
+            its parent or parents. A class is a label, or one of the `class_names`.
+        warn_on_many_detections: Whether to warn of detections beyond the maximum number.
         kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
 
     Example:
@@ -115,11 +122,12 @@ class MeanAveragePrecision(StateMetric):
     class_names = _argument("class_names")
     class_frequencies = _argument("class_frequencies")
     keypoint_sigmas = _argument("keypoint_sigmas")
+    class_hierarchy = _argument("class_hierarchy")
     warn_on_many_detections = _argument("warn_on_many_detections")
 
     def __init__(
         self,
-        box_format: str = "xyxy",
+        box_format: str | None = None,
         iou_type: IouTypes = "bbox",
         iou_thresholds: Sequence[float] | None = None,
         rec_thresholds: Sequence[float] | None = None,
@@ -135,6 +143,7 @@ class MeanAveragePrecision(StateMetric):
         class_names: ClassNames | None = None,
         class_frequencies: Mapping[int, str] | None = None,
         keypoint_sigmas: Sequence[float] | None = None,
+        class_hierarchy: ClassHierarchy | None = None,
         warn_on_many_detections: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -149,7 +158,7 @@ class MeanAveragePrecision(StateMetric):
 
         For an image, both sides have integer `labels` `[n]` and, by IoU type, `boxes` `[n, 4]`, `masks` `[n, H, W]` or
         `keypoints` `[n, K, 3]`. Predictions have `scores` `[n]`. Targets may add `iscrowd`, `area` and `difficult`
-        `[n]`, an `image_id`, `tags`, and for LVIS `neg_category_ids` and `not_exhaustive_category_ids`.
+        `[n]`, an `image_id` and `tags`. LVIS, Open Images and nuScenes have more fields, which the manual lists.
 
         For a whole batch, each has the images as its first axis, such as `boxes` `[B, N, 4]` and `image_id` `[B]`, and
         an optional `valid` `[B, N]` marks the real rows.

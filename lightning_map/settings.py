@@ -1,15 +1,17 @@
 """The user's arguments, checked once and resolved into one protocol for each IoU type."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from lightning_map.geometry import BY_BOX_FORMAT, BY_NAME, Geometry, ShapeOptions
+from lightning_map.geometry import BY_BOX_FORMAT, BY_BOX_FORMAT_AND_DISTANCE, BY_NAME, Geometry, ShapeOptions
 from lightning_map.geometry.keypoints import COCO_SIGMAS
 from lightning_map.inputs.fields import Layout
 from lightning_map.protocols import INTERPOLATIONS, PROTOCOLS, AreaRange, Interpolation, Protocol
+from lightning_map.protocols.hierarchy import ancestors_in
 from lightning_map.protocols.stored import from_version_1
 
 FREQUENCIES = {"r": "rare", "c": "common", "f": "frequent"}
@@ -17,6 +19,7 @@ MAX_AREA_RANGES = 62  # with "all", one bit each in an int64
 
 IouTypes = str | type[Geometry] | Sequence[str | type[Geometry]]
 ClassNames = Sequence[str] | Mapping[int, str] | Mapping[str, int]
+ClassHierarchy = Mapping[Any, Any]
 AreaRanges = Mapping[str, tuple[float, float]]
 
 
@@ -50,7 +53,8 @@ class Scoring:
 class Settings:
     """The arguments of `MeanAveragePrecision`, which documents them. Raises `ValueError` for a wrong one."""
 
-    box_format: str = "xyxy"
+    #: `None` becomes the protocol's own.
+    box_format: str = None  # type: ignore[assignment]
     iou_type: IouTypes = "bbox"
     iou_thresholds: Sequence[float] | None = None
     rec_thresholds: Sequence[float] | None = None
@@ -66,6 +70,7 @@ class Settings:
     class_names: ClassNames | None = None
     class_frequencies: Mapping[int, str] | None = None
     keypoint_sigmas: Sequence[float] | None = None
+    class_hierarchy: ClassHierarchy | None = None
 
     #: By IoU type.
     geometries: dict[str, type[Geometry]] = field(init=False)
@@ -74,7 +79,6 @@ class Settings:
     scoring: Scoring = field(init=False)
 
     def __post_init__(self) -> None:
-        check_choice("box_format", self.box_format, BY_BOX_FORMAT)
         check_choice("average", self.average, ("macro", "micro"))
         check_choice("backend", self.backend, ("pycocotools", "faster_coco_eval"))
         for flag in ("class_metrics", "extended_summary"):
@@ -83,13 +87,22 @@ class Settings:
         if not isinstance(self.protocol, Protocol):
             check_choice("protocol", self.protocol, PROTOCOLS)
         protocol = self.protocol if isinstance(self.protocol, Protocol) else PROTOCOLS[self.protocol]
+        if self.box_format is None:
+            self.box_format = next((shape for shape in protocol.shapes if shape in BY_BOX_FORMAT), "xyxy")
+        check_choice("box_format", self.box_format, BY_BOX_FORMAT)
+        class_names = _by_class("class_names", self.class_names)
+        protocol = self._for_classes(protocol, class_names)
 
-        self.geometries = {geometry.name: geometry for geometry in map(self._geometry, as_tuple(self.iou_type))}
+        chosen = (self._geometry(iou_type, protocol) for iou_type in as_tuple(self.iou_type))
+        self.geometries = {geometry.name: geometry for geometry in chosen}
         sigmas = _numbers("keypoint_sigmas", self.keypoint_sigmas, "positive numbers", lambda x: 0 < x < math.inf)
         self.shape_options = ShapeOptions(self.box_format, sigmas or COCO_SIGMAS)
         self.layout = Layout(
             tuple(field for geometry in self.geometries.values() for field in geometry.fields_for(self.shape_options)),
-            tuple(field for exclusion in protocol.exclusions for field in exclusion.fields),
+            (
+                *(field for geometry in self.geometries.values() for field in geometry.extra_fields),
+                *(field for exclusion in protocol.exclusions for field in exclusion.fields),
+            ),
             self.box_format,
         )
         frequencies = _by_class("class_frequencies", self.class_frequencies)
@@ -98,7 +111,7 @@ class Settings:
         self.scoring = Scoring(
             {name: self._resolve(protocol, geometry) for name, geometry in self.geometries.items()},
             self.average,
-            _by_class("class_names", self.class_names),
+            class_names,
             frequencies if protocol.by_frequency or self.class_frequencies is not None else None,
         )
 
@@ -107,17 +120,45 @@ class Settings:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.init}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arguments = {field.name: state[field.name] for field in fields(self) if field.init}
+        arguments = {field.name: state[field.name] for field in fields(self) if field.init and field.name in state}
         if "rules" in state and state["protocol"] not in PROTOCOLS:  # version 0.1, with a protocol of the user's own
             arguments["protocol"] = from_version_1(vars(next(iter(state["rules"].values()))))
         vars(self).update(vars(Settings(**arguments)))
 
-    def _geometry(self, iou_type: Any) -> type[Geometry]:
+    def _for_classes(self, protocol: Protocol, class_names: dict[int, str]) -> Protocol:
+        """The protocol, with what it must know of the user's classes."""
+        if self.class_hierarchy is not None:
+            if protocol.ancestors is None:
+                raise ValueError(f"`class_hierarchy` is for `protocol='openimages'`, not for {protocol.name!r}")
+            protocol = replace(protocol, ancestors=ancestors_in(self.class_hierarchy, class_names))
+        goes_by_class = protocol.classes or protocol.errors or protocol.ancestors or protocol.limit_per == "class"
+        if self.average == "micro" and goes_by_class:
+            raise ValueError(f"`average='micro'` disregards the labels, but the rules of {protocol.name!r} go by them")
+        labels = {re.sub("[ -]", "_", name.casefold()): label for label, name in class_names.items()}
+        if missing := [name for name in protocol.classes if name not in labels]:
+            raise ValueError(
+                f"`protocol` {protocol.name!r} averages over its {len(protocol.classes)} classes, each with its own "
+                f"rules, so `class_names` must say which label each has. It lacks {', '.join(missing)}."
+            )
+        return replace(protocol, labels=tuple(labels[name] for name in protocol.classes))
+
+    def _geometry(self, iou_type: Any, protocol: Protocol) -> type[Geometry]:
+        by_format = BY_BOX_FORMAT | BY_BOX_FORMAT_AND_DISTANCE if protocol.by_distance else BY_BOX_FORMAT
+        boxes = by_format[self.box_format]
         if isinstance(iou_type, type) and issubclass(iou_type, Geometry):
-            return iou_type
-        named = {"bbox": BY_BOX_FORMAT[self.box_format], **BY_NAME}
-        check_choice("iou_type", iou_type, named)
-        return named[iou_type]
+            geometry = iou_type
+        else:
+            check_choice("iou_type", iou_type, [boxes.name, *BY_NAME])
+            geometry = BY_NAME.get(iou_type, boxes)
+            if geometry.in_pixels and not boxes.in_pixels:
+                raise ValueError(f"`iou_type` {iou_type!r} is for images, but `box_format` {self.box_format!r} is not")
+        argument, shape = (
+            ("box_format", self.box_format) if geometry.name == boxes.name else ("iou_type", geometry.name)
+        )
+        if protocol.shapes and shape not in protocol.shapes:
+            shapes = " or ".join(map(repr, protocol.shapes))
+            raise ValueError(f"`protocol` {protocol.name!r} is for {shapes}, not for `{argument}` {shape!r}")
+        return geometry
 
     def _resolve(self, protocol: Protocol, geometry: type[Geometry]) -> Protocol:
         """The protocol's rules for one geometry, with those that the arguments set outright."""

@@ -44,8 +44,8 @@ def confuse(pooled: Assignment, pairs: Edges, ignored: Tensor, confidence: float
     close = pairs.overlap >= pooled.protocol.least_overlaps[0]
     matches = pooled.match(pairs.filter(rows_at(rows_at(confident, of_row), pairs.row) & close))
     unmatched = detections.filter(confident & ~mask_of(matches.detection, len(detections)) & ~ignored)
+    matches = matches.filter(matches.tp[:, 0])
     missed = ground_truth.filter(is_counted & ~mask_of(matches.gt, len(ground_truth)))
-    matches = matches.filter(rows_at(is_counted, matches.gt))
     found = detections.at(matches.detection)
 
     def rows(image: Tensor, predicted: Tensor, true: Tensor, present: list[bool]) -> Confusions:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.average_precision import score
@@ -42,7 +43,7 @@ class Verdicts(ImageRows):
 
     label: Tensor
     score: Tensor
-    #: An index into `ERROR_TYPES`, or a true positive, or left out beyond the maximum number.
+    #: An index into `ERROR_TYPES`, or a true positive, or left out by the protocol.
     kind: Tensor
     #: Whether it is a true or a false positive, not ignored.
     counted: Tensor
@@ -69,7 +70,8 @@ class GroundTruthVerdicts(ImageRows):
     label: Tensor
     #: Whether it is a false negative unless it is found, not ignored.
     counted: Tensor
-    #: The score of the detection that found it, or NaN.
+    #: The detection that found it: its int32 position in the image, and its score, or NaN if there is none.
+    finder: Tensor
     found_at: Tensor
     #: Counted, but neither found nor the aim of a class or localization error.
     missed: Tensor
@@ -86,7 +88,7 @@ class Aims(ImageRows):
 
     @staticmethod
     def between(instances: Instances, detection: Tensor, gt: Tensor, overlap: Tensor) -> "Aims":
-        """From rows `[n]` of the `instances`, in image order."""
+        """From rows `[n]` of the `instances`."""
         image = rows_at(instances.detections.image, detection)
         detection, gt = detection - rows_at(instances.detection_starts, image), gt - rows_at(instances.gt_starts, image)
         return Aims(image, detection.int(), gt.int(), overlap.float())
@@ -103,6 +105,8 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     background = background_overlap(assignment.protocol)
     matches = assignment.match()
     is_tp, counted = assignment.records(matches).outcomes(assignment.lanes, 0)
+    absorbed = rows_at(matches.detection, indices_of(rows_at(is_counted, matches.gt) & (matches.tp[:, 0] == 0)))
+    matches = matches.filter(matches.tp[:, 0])
     taken = mask_of(matches.gt, len(ground_truth))
 
     detection = rows_at(pooled.groups.detection, pairs.row)
@@ -119,25 +123,47 @@ def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Ver
     kind.masked_fill_(other_overlap > -math.inf, _CLASS).masked_fill_(loose, _LOCALIZATION).masked_fill_(
         is_tp, _TRUE_POSITIVE
     )
-    if assignment.groups.beyond_limit is not None:
-        kind.masked_fill_(assignment.groups.beyond_limit, _LEFT_OUT)
+    kind.index_fill_(0, absorbed, _LEFT_OUT)
+    for left_out in (assignment.groups.beyond_limit, assignment.dropped):
+        if left_out is not None:
+            kind.masked_fill_(left_out, _LEFT_OUT)
 
-    # Of the errors that aim at one free ground truth, only the most confident can be repaired.
+    hits = Aims.between(assignment.instances, matches.detection, matches.gt, matches.overlap)
+    finder = torch.zeros_like(ground_truth.image).scatter_(0, matches.gt.long(), hits.detection)
+    found_at = detections.score.new_full(taken.shape, math.nan)
+    found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
     aiming = indices_of(kind <= _LOCALIZATION)
     aim = torch.where(rows_at(loose, aiming), rows_at(own_gt, aiming), rows_at(other_gt, aiming))
-    queue = order_by_descending(rows_at(detections.score, aiming), aim, len(ground_truth))
-    aiming, aim = rows_at(aiming, queue), rows_at(aim, queue)
-    first = indices_of(run_starts(aim) & ~rows_at(taken, aim))
-    repaired = rows_at(aiming, first)
-
-    repairable, missed = mask_of(repaired, len(detections)), is_counted & ~taken & ~mask_of(aim, len(ground_truth))
-    found_at = detections.score.new_full(missed.shape, math.nan)
-    found_at.scatter_(0, matches.gt.long(), rows_at(detections.score, matches.detection))
+    repairable, missed = _repairable_and_missed(detections.score, aiming, aim, is_counted & ~taken)
     box, gt_box = map(widen, assignment.geometry.shown_boxes())
     return (
         Verdicts(detections.image, detections.label, detections.score, kind, counted, repairable, box),
-        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, found_at, missed, gt_box),
+        GroundTruthVerdicts(ground_truth.image, ground_truth.label, is_counted, finder, found_at, missed, gt_box),
     )
+
+
+def leave_out(
+    beyond: Tensor, verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, images: int
+) -> tuple[Verdicts, GroundTruthVerdicts]:
+    """As if the detections `beyond` `[N]`, which are the least confident of their classes, had never been made."""
+    starts, gt_starts = (offsets(run_lengths(table.image, images)) for table in (verdicts, ground_truth))
+    is_lost = rows_at(pad(beyond, (0, 1)), rows_at(starts, ground_truth.image) + ground_truth.finder)
+    kind, found_at = verdicts.kind.masked_fill(beyond, _LEFT_OUT), ground_truth.found_at.masked_fill(is_lost, math.nan)
+    aims = aims.filter(rows_at(kind, rows_at(starts, aims.image) + aims.detection) <= _LOCALIZATION)
+    aiming, aim = rows_at(starts, aims.image) + aims.detection, rows_at(gt_starts, aims.image) + aims.gt
+    repairable, missed = _repairable_and_missed(verdicts.score, aiming, aim, ground_truth.counted & found_at.isnan())
+    return (
+        replace(verdicts, kind=kind, counted=verdicts.counted & ~beyond, repairable=repairable),
+        replace(ground_truth, found_at=found_at, missed=missed),
+    )
+
+
+def _repairable_and_missed(scores: Tensor, aiming: Tensor, aim: Tensor, is_free: Tensor) -> tuple[Tensor, Tensor]:
+    """`[N]` and `[G]`. Of the errors `aiming` at one ground truth that `is_free`, the first by score is repairable."""
+    queue = order_by_descending(rows_at(scores, aiming), aim, len(is_free))
+    aiming, aim = rows_at(aiming, queue), rows_at(aim, queue)
+    repaired = rows_at(aiming, indices_of(run_starts(aim) & rows_at(is_free, aim)))
+    return mask_of(repaired, len(scores)), is_free & ~mask_of(aim, len(is_free))
 
 
 def find_aims(pooled: Assignment, pairs: Edges, verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> Aims:

@@ -2,17 +2,26 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lightning_map.analysis.confusion import Confusions, confuse, confusion_rules
-from lightning_map.analysis.errors import Aims, GroundTruthVerdicts, Verdicts, background_overlap, find_aims, judge
+from lightning_map.analysis.errors import (
+    Aims,
+    GroundTruthVerdicts,
+    Verdicts,
+    background_overlap,
+    find_aims,
+    judge,
+    leave_out,
+)
 from lightning_map.analysis.exhibits import Exhibits, exhibits_of
 from lightning_map.analysis.suspects import Suspects, find_suspects
 from lightning_map.choices import CONFUSION_IOU
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.class_limit import positions_in_class
 from lightning_map.geometry import Geometry
 from lightning_map.geometry.base import DrawnAs
 from lightning_map.ops import rows_at
@@ -73,8 +82,14 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
         return Mistakes(verdicts, ground_truth, confusions, aims, suspects, exhibits)
 
     merged = on_all_ranks(job, inspect, [iou_type], f"examine {iou_type} {confidence} {iou}")
+    mistakes = merged.tables
+    if protocol.limit_per == "class" and protocol.max_detections:
+        found, true, images = mistakes.detections, mistakes.ground_truth, len(merged.image_ids)
+        beyond = positions_in_class(found.label, found.score, protocol) >= protocol.max_detections[-1]
+        found, true = leave_out(beyond, found, true, mistakes.aims, images)
+        mistakes = replace(mistakes, detections=found, ground_truth=true)
     drawn_as = job.settings.geometries[iou_type].drawn_as
     box_format = "xyxy" if drawn_as == "mask" else job.settings.shape_options.box_format
     return Examination(
-        scoring, iou_type, confidence, iou, merged.image_ids, merged.tables, merged.findings, drawn_as, box_format
+        scoring, iou_type, confidence, iou, merged.image_ids, mistakes, merged.findings, drawn_as, box_format
     )

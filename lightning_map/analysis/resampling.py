@@ -16,7 +16,7 @@ _MOST_GROUPS = 32
 class Resampled:
     """Float64 values, on the CPU, for subsets of `images` images. NaN without ground truth.
 
-    The columns are the `C` classes that have any, or just one for their mean.
+    The columns are the `C` classes that have an AP, or just one for their mean.
     """
 
     images: int
@@ -39,7 +39,7 @@ def resample_ap(ordering: Ordering, images: int, resamples: int, seed: int) -> R
     Drawing with replacement would understate the spread. A class that one image holds keeps its AP however often that
     image is drawn, so it moves mAP only by dropping out, which gives about 0.6 of its variance. Halves give all of it.
     """
-    is_present = ordering.gt_counts[0].cpu() > 0
+    is_present = ordering.has_ap[0].cpu()
     if images < 2:  # nothing can be left out
         undefined = torch.full((resamples, int(is_present.sum())), torch.nan, dtype=torch.float64, device="cpu")
         return Resampled(images, undefined, undefined)

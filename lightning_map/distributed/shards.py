@@ -22,6 +22,7 @@ from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.inputs.state import Share, State, check_complete
 from lightning_map.inputs.tags import Tags, join_tags, listed_tags, tags_at
 from lightning_map.ops import in_threads, moved, offsets, owners, ranges, rows_at, run_lengths
+from lightning_map.protocols.hierarchy import add_ancestors
 from lightning_map.settings import Settings
 
 #: Dicts and dataclasses, with `ImageRows` for leaves.
@@ -118,6 +119,8 @@ class _Shard(Generic[_Tables]):
     def _evaluate_block(self, block: tuple[int, State]) -> tuple[_Tables, list[Tensor], Counter[str]]:
         (first, state), settings = block, self.job.settings
         instances = Instances(state, self.job.device, lambda image: self._name_of(first + image))
+        if ancestors := settings.scoring.protocols[self.iou_types[0]].ancestors:
+            add_ancestors(instances, ancestors)
         geometries = {
             name: settings.geometries[name](instances, settings.shape_options, settings.scoring.protocols[name])
             for name in self.iou_types

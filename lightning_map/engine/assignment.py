@@ -8,6 +8,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
+from lightning_map.engine.absorption import absorb
 from lightning_map.engine.groups import Groups
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.matching import Claimed, match
@@ -18,22 +19,26 @@ from lightning_map.engine.records import (
     GroundTruthRecords,
     MatchRecords,
     Records,
+    TruePositiveErrors,
     TruePositives,
 )
-from lightning_map.geometry import Geometry
+from lightning_map.geometry import Geometry, Pairs
 from lightning_map.inputs.instances import Objects
 from lightning_map.ops import Table, count_before, indices_of, mask_of, order_by, rows_at
 from lightning_map.protocols import Protocol
+from lightning_map.protocols.hierarchy import are_no_confusion
 
 
 @dataclass(frozen=True)
 class Matches(Table):
-    """A detection, a ground truth, the words `[n, W]` of the lanes in which they match, and their overlap."""
+    """A detection, a ground truth, and their overlap."""
 
     detection: Tensor
     gt: Tensor
-    lanes: Tensor
     overlap: Tensor
+    #: Words `[n, W]`: the lanes in which they match, and those of them in which that is a true positive.
+    lanes: Tensor
+    tp: Tensor
 
 
 class Assignment:
@@ -47,10 +52,11 @@ class Assignment:
         self.lanes = Lanes(protocol, instances.device)
         self.groups = Groups(instances, protocol, pooled, complete)
         broken = _any(geometry.broken, instances.detections.score == -math.inf if instances.has_nan_scores else None)
-        self._dropped = _any(*(rule.dropped_detections(instances, geometry) for rule in protocol.exclusions))
-        #: `[N]`, if there are any: the detections that can match nothing.
-        self.unmatchable = _any(broken, self._dropped)
-        for finding, flags in (("not_finite", broken), ("beyond_limit", self.groups.beyond_limit)):
+        #: `[N]` each, if there are any: the detections that take no part, and all that can match nothing.
+        self.dropped = _any(*(rule.dropped_detections(instances, geometry) for rule in protocol.exclusions))
+        self.unmatchable = _any(broken, geometry.inverted, self.dropped)
+        findings = {"not_finite": broken, "negative_size": geometry.inverted, "beyond_limit": self.groups.beyond_limit}
+        for finding, flags in findings.items():
             if flags is not None:
                 instances.count_later(finding, flags)
 
@@ -61,10 +67,11 @@ class Assignment:
             crowd if protocol.crowds == "dropped" else None,
             *(rule.dropped_ground_truth(instances, geometry) for rule in protocol.exclusions),
         )
-        self.is_region = crowd if protocol.crowds == "region" else torch.zeros_like(crowd)
+        self.is_region = torch.zeros_like(crowd) if protocol.crowds in ("difficult", "dropped") else crowd
         #: `[G]`: ground truth that any number of detections may match.
         self.reusable = crowd | instances.ground_truth.difficult if protocol.difficult == "ignores_all" else crowd
-        never_counts = reduce(or_, _given(difficult, self.dropped_gt, geometry.unlabelled), crowd)
+        ignored_crowd = torch.zeros_like(crowd) if protocol.crowds == "group" else crowd
+        never_counts = reduce(or_, _given(difficult, self.dropped_gt, geometry.unlabelled), ignored_crowd)
         #: `[G]`: bit `a` is set where the ground truth is ignored in area range `a`.
         self.gt_ignored = self.lanes.outside(geometry.gt_sizes).masked_fill_(never_counts, self.lanes.all_areas)
 
@@ -74,25 +81,31 @@ class Assignment:
         ignored = self.lanes.outside(self.geometry.detection_areas)
         rules = () if self.pooled else self.protocol.exclusions  # they go by class
         masks = (rule.ignored_detections(self.instances, self.geometry) for rule in rules)
-        for mask in _given(self.groups.beyond_limit, self._dropped, *masks):
+        for mask in _given(self.groups.beyond_limit, self.dropped, *masks):
             ignored.masked_fill_(mask, self.lanes.all_areas)
         return ignored
 
     def edges(self, least: float, with_unmatchable: bool = False) -> Edges:
         """The pairs that overlap by `least` or more."""
         edges = find_edges(self.groups, self.geometry, self.dropped_gt, self.is_region, least)
+        if self.pooled and self.protocol.ancestors:
+            detection = rows_at(self.groups.detection, edges.row)
+            edges = edges.filter(~are_no_confusion(self.instances, self.protocol.ancestors, detection, edges.gt))
         if self.unmatchable is None or with_unmatchable:
             return edges
         return edges.filter(~rows_at(self.unmatchable, rows_at(self.groups.detection, edges.row)))
 
     def match(self, edges: Edges | None = None) -> Matches:
         """Match the given edges, or by default all that pass the lowest threshold."""
-        groups, edges = self.groups, self.edges(min(self.protocol.least_overlaps)) if edges is None else edges
-        claimed = Claimed(self.gt_ignored, self.reusable, groups.gt_start)
-        edges, lanes = match(edges, self.lanes, claimed, groups.detection.shape[0])
-        won = indices_of(lanes.amax(1))
-        edges = edges.at(won)
-        return Matches(rows_at(groups.detection, edges.row), edges.gt, rows_at(lanes, won), edges.overlap)
+        edges = self.edges(min(self.protocol.least_overlaps)) if edges is None else edges
+        if self.protocol.crowds not in ("group", "ignored_group"):
+            return self._matches(*self._match_greedily(edges))
+        to_group = rows_at(self.is_region, edges.gt)
+        single, taken = self._match_greedily(edges.filter(~to_group))
+        grouped, absorbed, first = absorb(edges.filter(to_group), self.lanes, single, taken, len(self.groups.detection))
+        score = rows_at(self.instances.detections.score, rows_at(self.groups.detection, grouped.row))
+        finds = first * (score > 0)[:, None]  # Open Images takes a group with no higher score for an empty one
+        return self._matches(Edges.cat([single, grouped]), torch.cat([taken, absorbed]), torch.cat([taken, finds]))
 
     def records(self, matches: Matches) -> Records:
         """What the curves need of the matches."""
@@ -105,7 +118,7 @@ class Assignment:
             sums = words.new_zeros(matched.shape[0], words.shape[1])
             return sums.scatter_add_(0, record[:, None].expand_as(words), words)
 
-        tp = union(matches.lanes & self.lanes.of_areas(~rows_at(self.gt_ignored, matches.gt))[:, None])
+        tp = union(matches.tp)
         fp = ~union(matches.lanes) & self.lanes.of_areas(~rows_at(self.detection_ignored, matched))[:, None]
         ignored = self.detection_ignored.index_fill(0, matched, MATCHED)
         return Records(
@@ -116,16 +129,35 @@ class Assignment:
 
     def true_positives(self, matches: Matches) -> TruePositives:
         """What calibration and LRP need of the matches."""
-        found = self.instances.detections
-        in_lane = self.lanes.holds(matches.lanes, self.protocol.iou_index(0.5) or 0, 0)
-        rows = indices_of(in_lane & (rows_at(self.gt_ignored, matches.gt) & 1 == 0))
-        rows = rows_at(rows, order_by(rows_at(matches.detection, rows), len(found)))
-        return TruePositives(
-            rows_at(found.image, rows_at(matches.detection, rows)), rows_at(matches.overlap, rows).float()
-        )
+        hits = self._main_hits(matches)
+        return TruePositives(rows_at(self.instances.detections.image, hits.detection), hits.overlap.float())
+
+    def errors(self, matches: Matches) -> TruePositiveErrors:
+        """What a detection score needs of the matches."""
+        hits = self._main_hits(matches)
+        errors = self.geometry.errors(Pairs(hits.detection, hits.gt, rows_at(self.is_region, hits.gt), -math.inf))
+        values = torch.stack([errors[error.name] for error in self.protocol.errors], 1)
+        return TruePositiveErrors(rows_at(self.instances.detections.image, hits.detection), values)
 
     def labels_of(self, objects: Objects) -> Tensor:
         return torch.zeros_like(objects.label) if self.pooled else objects.label
+
+    def _match_greedily(self, edges: Edges) -> tuple[Edges, Tensor]:
+        claimed = Claimed(self.gt_ignored, self.reusable, self.groups.gt_start)
+        return match(edges, self.lanes, claimed, self.groups.detection.shape[0])
+
+    def _matches(self, edges: Edges, lanes: Tensor, finds: Tensor | None = None) -> Matches:
+        """Those `edges` that match in any of their `lanes`. By default, each match `finds` its ground truth."""
+        won = indices_of(lanes.amax(1))
+        edges, lanes = edges.at(won), rows_at(lanes, won)
+        counts = self.lanes.of_areas(~rows_at(self.gt_ignored, edges.gt))[:, None]
+        tp = counts & (lanes if finds is None else rows_at(finds, won))
+        return Matches(rows_at(self.groups.detection, edges.row), edges.gt, edges.overlap, lanes, tp)
+
+    def _main_hits(self, matches: Matches) -> Matches:
+        """The true positives over all sizes at the main threshold, in the order of the detections."""
+        rows = indices_of(self.lanes.holds(matches.tp, self.protocol.main_index))
+        return matches.at(rows_at(rows, order_by(rows_at(matches.detection, rows), len(self.instances.detections))))
 
 
 def _given(*masks: Tensor | None) -> list[Tensor]:

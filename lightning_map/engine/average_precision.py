@@ -1,9 +1,10 @@
 """Average precision and recall from curves.
 
-Under every interpolation, AP is a weighted sum of one height for each true positive. The weight depends only on the
-recall before and after it, so it is worked out once for each ground truth, not for each lane.
+Under all interpolations but the linear one, AP is a weighted sum of one height for each true positive. The weight
+depends only on the recall before and after it, so it is worked out once for each ground truth, not for each lane.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,7 +16,7 @@ from lightning_map.engine.curves import Curves, read_curves
 from lightning_map.engine.lanes import spread_bits
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.records import Records
-from lightning_map.inputs.instances import shown_scores
+from lightning_map.engine.sampling import linear_precision
 from lightning_map.ops import (
     constant,
     count_before,
@@ -47,23 +48,13 @@ class Scores:
 
 def score(ordering: Ordering) -> Scores:
     ground_truth, interpolation = ordering.gt_counts, ordering.lanes.protocol.interpolation
-    # For each area range and class, the weight of its first 0 to `n` true positives.
-    sizes = ground_truth.view(-1) + 1
-    owner, tp = expand_ranges(torch.zeros_like(sizes), sizes, int(sizes.sum()))
-    weights = _weight_up_to(tp.double().div_(rows_at(ground_truth.view(-1), owner)), interpolation)
-    first_weight = offsets(sizes)[:-1].view_as(ground_truth).int()
-
-    def integrate(curves: Curves) -> tuple[Tensor, Tensor]:
-        reached = rows_at(weights, curves.spread(first_weight).add_(curves.tp))
-        before = pad(reached, (1, 0)).index_fill_(0, curves.starts, 0)[:-1]
-        area = curves.total(reached.sub_(before).mul_(_heights(curves, interpolation)))
-        return area + _triangle(curves, ground_truth, interpolation) if interpolation.triangle else area, curves.found
-
-    parts = read_curves(ordering, range(ordering.lanes.thresholds), integrate, interpolation.kind != "trapezoid")
+    integrate = (_linear_mean if interpolation.kind == "linear" else _weighted_sum)(ground_truth, interpolation)
+    on_envelope = interpolation.kind not in ("trapezoid", "linear")
+    thresholds = range(ordering.lanes.thresholds)
+    parts = read_curves(ordering, thresholds, lambda curves: (integrate(curves), curves.found), on_envelope)
     areas, found = zip(*parts, strict=True)
-    undefined = ground_truth == 0
-    known = ground_truth.double().masked_fill_(undefined, torch.nan)
-    average_precision = torch.cat(areas).div_(_full_weight(interpolation)).masked_fill_(undefined, torch.nan)
+    known = ground_truth.double().masked_fill_(ground_truth == 0, torch.nan)
+    average_precision = torch.cat(areas).div_(_full_weight(interpolation)).where(ordering.has_ap, torch.nan)
     return Scores(average_precision, torch.cat(found) / known, _found_under_limits(ordering) / known[0], ground_truth)
 
 
@@ -72,7 +63,7 @@ def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]
     labels = records.detections.label
     shares = useful_threads(labels.shape[0], records.device)
     cuts: list[int] = []
-    if shares > 1:
+    if shares > 1 and not protocol.labels:  # each share would list those
         sampled = sorted(labels[:: labels.shape[0] // _LABELS_SAMPLED + 1].tolist())
         cuts = sorted({sampled[len(sampled) * share // shares] for share in range(1, shares)} - {sampled[0]})
 
@@ -88,33 +79,28 @@ def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]
     return classes, Scores(*joined)
 
 
-def sample(ordering: Ordering, thresholds: range) -> tuple[Tensor, Tensor]:
-    """The envelope, and the score that reaches it, at each recall point and the given thresholds: `[T, A, K, R]` each.
+def _weighted_sum(ground_truth: Tensor, interpolation: Interpolation) -> Callable[[Curves], Tensor]:
+    """A function that gives the areas `[T, A, K]` under curves of `ground_truth` `[A, K]` objects."""
+    # For each area range and class, the weight of its first 0 to `n` true positives.
+    sizes = ground_truth.view(-1) + 1
+    owner, tp = expand_ranges(torch.zeros_like(sizes), sizes, int(sizes.sum()))
+    weights = _weight_up_to(tp.double().div_(rows_at(ground_truth.view(-1), owner)), interpolation)
+    first_weight = offsets(sizes)[:-1].view_as(ground_truth).int()
 
-    Both are 0 at a recall that is never reached, and NaN for a class without ground truth.
-    """
-    ground_truth = ordering.gt_counts.double()[..., None]
-    points = ground_truth.new_tensor(ordering.lanes.protocol.interpolation.points)
-    # The fewest true positives whose recall, as float64 rounds it, reaches the point.
-    needed = (points * ground_truth).ceil()
-    needed -= ((needed - 1) / ground_truth >= points).double()
-    needed += (needed / ground_truth < points).double()
-    needed = needed.long().clamp_(min=1)
+    def integrate(curves: Curves) -> Tensor:
+        reached = rows_at(weights, curves.spread(first_weight).add_(curves.tp))
+        before = pad(reached, (1, 0)).index_fill_(0, curves.starts, 0)[:-1]
+        area = curves.total(reached.sub_(before).mul_(_heights(curves, interpolation)))
+        return area + _triangle(curves, ground_truth, interpolation) if interpolation.triangle else area
 
-    scores = pad(shown_scores(rows_at(ordering.records.detections.score, ordering.order)).double(), (0, 1))
-    # Recall 0 is reached at a class's first detection, whatever became of it.
-    top_scores = rows_at(scores, ordering.class_starts[:-1]).masked_fill_(ordering.class_starts.diff() == 0, 0)
+    return integrate
 
-    def at_points(curves: Curves) -> tuple[Tensor, Tensor]:
-        point = needed + curves.starts[:-1].view(*curves.found.shape, 1)
-        point.masked_fill_(needed > curves.found[..., None], 0)
-        confidence = pad(rows_at(scores, curves.places()), (1, 0))[point]
-        return pad(curves.envelope(), (1, 0))[point], torch.where(points == 0, top_scores[:, None], confidence)
 
-    precisions, confidences = zip(*read_curves(ordering, thresholds, at_points), strict=True)
-    undefined = ground_truth == 0
-    precision, confidence = (torch.cat(part).masked_fill_(undefined, torch.nan) for part in (precisions, confidences))
-    return precision, confidence
+def _linear_mean(ground_truth: Tensor, interpolation: Interpolation) -> Callable[[Curves], Tensor]:
+    """The same for the linear interpolation."""
+    floor, objects = interpolation.floor, ground_truth.double()[..., None]
+    points = constant([point for point in interpolation.points if point > floor], torch.float64, objects.device)
+    return lambda curves: (linear_precision(curves, points, objects) - floor).clamp_(min=0).mean(-1) / (1 - floor)
 
 
 def _weight_up_to(recall: Tensor, interpolation: Interpolation) -> Tensor:

@@ -5,6 +5,7 @@ that the geometry chooses. Every test here errs on the side of keeping a pair. T
 `compute`, and in crowded scenes sorting by `x` saves half.
 """
 
+import math
 from collections.abc import Iterator
 from operator import eq, le
 
@@ -46,11 +47,12 @@ class Candidates:
         self.by_x: Tensor | None = None
         self._on_grid: tuple[Tensor, Tensor] | None = None
 
-        is_worth_it = least > 1e-6 and is_many(self.pairs, count.device)
+        has_reach = least > -math.inf if geometry.is_distance else least > 1e-6
+        is_worth_it = has_reach and is_many(self.pairs, count.device)
         cores = geometry.cores(groups.detection, least) if is_worth_it else None
         if cores is not None:
             windows, widest = geometry.windows(is_region, least)
-            windows = _widened(windows, cores.dtype, geometry.margin, least)
+            windows = _widened(windows, cores.dtype, geometry.margin, 1 if geometry.is_distance else least)
             cores, windows = _in_float32(cores, windows, groups, geometry)
             if self.pairs > CROWDED * cores.shape[0]:
                 self.by_x = self._narrow_by_x(groups.group, cores, windows, widest)

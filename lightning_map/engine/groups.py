@@ -34,25 +34,26 @@ class Groups:
         count, (group, gt_group) = instances.image_count, [objects.image for objects in kinds]
         if not pooled:
             count, (group, gt_group) = pair_keys([(objects.image, objects.label) for objects in kinds], count)
-        most = protocol.max_detections[-1] if protocol.max_detections else 0
+        most = protocol.max_detections[-1] if protocol.max_detections and protocol.limit_per != "class" else 0
+        per_image, last_first = protocol.limit_per == "image", protocol.equal_scores == "last"
         limit = most if instances.most_detections > most else 0  # 0 where no image is full enough to reach it
 
         chosen = None
         if not complete and is_many(group.shape[0], instances.device):
-            chosen = _that_matter(group, gt_group, count, 0 if protocol.limit_per_image else limit)
+            chosen = _that_matter(group, gt_group, count, 0 if per_image else limit)
         #: `[R]` each: the detection in each row, and the number of its group.
-        self.detection = _sorted(instances, group, count, chosen)
+        self.detection = _sorted(instances, group, count, chosen, last_first)
         self.group = rows_at(group, self.detection)
         in_group = run_positions(self.group)
 
         #: `[N]`: how many detections come before each in the count towards the maximum, up to the maximum.
         self.position = torch.zeros_like(group, dtype=torch.uint8 if most < 256 else torch.int32)
-        if most and not protocol.limit_per_image:
+        if most and not per_image:
             self.position.scatter_(0, self.detection, in_group.clamp(max=most).to(self.position.dtype))
-        elif limit or len(protocol.max_detections) > 1:
+        elif limit or (most and len(protocol.max_detections) > 1):
             image = instances.detections.image
             positions = run_positions(image).clamp_(max=most).to(self.position.dtype)
-            self.position = unpermute(positions, _sorted(instances, image, instances.image_count, None))
+            self.position = unpermute(positions, _sorted(instances, image, instances.image_count, None, last_first))
 
         #: `[N]`, if there are any: the detections beyond the maximum, which have no rows.
         self.beyond_limit = self.position == limit if limit and int(self.position.max()) == limit else None
@@ -83,11 +84,12 @@ def _that_matter(group: Tensor, gt_group: Tensor, count: int, limit: int) -> Ten
     return indices_of(rows_at(matters, group))
 
 
-def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None) -> Tensor:
+def _sorted(instances: Instances, keys: Tensor, bound: int, chosen: Tensor | None, last_first: bool) -> Tensor:
     """The `chosen` detections, or all, by `keys` `[N]` that ascend with the image and then by descending score."""
     score, image = instances.detections.score, instances.detections.image
     if chosen is None:
-        return order_by_descending(score, keys, bound)
+        return order_by_descending(score, keys, bound, None, last_first)
     # No detection leaves its image, so its position there is name enough.
     first = rows_at(instances.detection_starts, rows_at(image, chosen))
-    return order_by_descending(rows_at(score, chosen), rows_at(keys, chosen), bound, chosen - first).add_(first)
+    score, keys = rows_at(score, chosen), rows_at(keys, chosen)
+    return order_by_descending(score, keys, bound, chosen - first, last_first).add_(first)

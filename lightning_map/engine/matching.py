@@ -67,15 +67,14 @@ def match(edges: Edges, lanes: Lanes, claimed: Claimed, rows: int) -> tuple[Edge
     """The edges that may match, and the lanes `[E, W]` in which each does. There are `rows` detections."""
     if not len(edges):
         return edges, lanes.passed(edges.row)
-    has_choice = rows_at(count_each(edges.row, rows), edges.row) > 1
-    if not lanes.protocol.second_choice:
-        preferred = _by_preference(edges, indices_of(has_choice), lanes, rows)
-        best = rows_at(preferred, indices_of(run_starts(rows_at(edges.row, preferred))))
-        edges = edges.filter(~has_choice | mask_of(best, len(edges)))
+    if lanes.protocol.second_choice:
+        has_choice = _has_choice(edges, rows)
+    else:
+        edges = first_choices(edges, lanes, rows)
         has_choice = torch.zeros_like(edges.row, dtype=torch.bool)
 
     # Step 1. An edge's `floor` is the most thresholds that an earlier detection without a choice passes for its ground
-    # ground truth. Each ground truth's levels are lifted above the last one's, so one running maximum serves them all.
+    # truth. Each ground truth's levels are lifted above the last one's, so one running maximum serves them all.
     level, is_exclusive = lanes.level(edges.overlap), rows_at(~claimed.reusable, edges.gt)
     lift = edges.gt.long() * (lanes.thresholds + 1)
     reached, _ = running_max(torch.addcmul(lift, level, is_exclusive & ~has_choice))
@@ -93,6 +92,18 @@ def match(edges: Edges, lanes: Lanes, claimed: Claimed, rows: int) -> tuple[Edge
         for word in matched.unbind(1):
             _settle(_Offers(edge, row, gt, rows_at(word, edge), counts, exclusive), claimed.group, rows, word)
     return edges, matched
+
+
+def first_choices(edges: Edges, lanes: Lanes, rows: int) -> Edges:
+    """Each detection's edge to its best ground truth."""
+    has_choice = _has_choice(edges, rows)
+    preferred = _by_preference(edges, indices_of(has_choice), lanes, rows)
+    best = rows_at(preferred, indices_of(run_starts(rows_at(edges.row, preferred))))
+    return edges.filter(~has_choice | mask_of(best, len(edges)))
+
+
+def _has_choice(edges: Edges, rows: int) -> Tensor:
+    return rows_at(count_each(edges.row, rows), edges.row) > 1
 
 
 def _by_preference(edges: Edges, chosen: Tensor, lanes: Lanes, rows: int) -> Tensor:

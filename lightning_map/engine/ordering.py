@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import eq
 
+import torch
 from torch import Tensor
 
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.records import MATCHED, MatchRecords, Records
 from lightning_map.ops import (
     compare,
+    constant,
     count_before,
     count_each,
     expand_ranges,
@@ -30,7 +32,7 @@ from lightning_map.protocols import Protocol
 class Ordering:
     records: Records
     lanes: Lanes
-    #: `[K]` labels seen on either side, ascending, and the `[K + 1]` places at which their detections start.
+    #: `[K]` labels of either side or of the protocol, ascending, and the `[K + 1]` places where their detections start.
     classes: Tensor
     class_starts: Tensor
     #: `[N]` each: the detection at each place, and its `ignored`.
@@ -45,12 +47,13 @@ class Ordering:
     @classmethod
     def of(cls, records: Records, protocol: Protocol) -> "Ordering":
         detections = records.detections
-        labels, (found, true) = number_labels(detections.label, records.ground_truth.label)
+        own = [constant(protocol.labels, torch.int64, records.device)] if protocol.labels else []
+        labels, (found, true, *own) = number_labels(detections.label, records.ground_truth.label, *own)
         counts = count_each(found, labels.shape[0])
-        is_seen = counts.bool().index_fill_(0, true, True)
+        is_seen = counts.bool().index_fill_(0, torch.cat([true, *own]) if own else true, True)
         seen = indices_of(is_seen)
 
-        order = order_by_descending(detections.score, found, labels.shape[0])
+        order = order_by_descending(detections.score, found, labels.shape[0], None, protocol.equal_scores == "last")
         ignored = rows_at(detections.ignored, order)
         place = indices_of(compare(eq, ignored, MATCHED), len(records.matches))
         return cls(
@@ -71,6 +74,19 @@ class Ordering:
         counts = self.lanes.inside(self.records.ground_truth.ignored).long()
         totals = counts.new_zeros(self.lanes.areas, self.classes.shape[0])
         return totals.scatter_add_(1, self.gt_class.expand_as(counts), counts)
+
+    @cached_property
+    def has_ap(self) -> Tensor:
+        """`[A, K]`: the classes with ground truth, and over all sizes, the protocol's own classes too."""
+        protocol, has_objects = self.lanes.protocol, self.gt_counts > 0
+        if not protocol.labels or not len(self.records.ground_truth):
+            return has_objects
+        is_whole = constant(
+            [[size == protocol.area_ranges[0]] for size in protocol.area_ranges], torch.bool, self.lanes.device
+        )
+        return has_objects | (
+            is_whole & torch.isin(self.classes, constant(protocol.labels, torch.int64, self.lanes.device))
+        )
 
     def headline(self) -> "Ordering":
         """With only what the values over all sizes need."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from lightning_map.distributed.fingerprints import ground_truth_checksums
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
+from lightning_map.engine.class_limit import within_class_limit
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.overlaps import Overlaps
-from lightning_map.engine.records import Records, TruePositives
+from lightning_map.engine.records import Records, TruePositiveErrors, TruePositives
 from lightning_map.geometry import Geometry
 from lightning_map.inputs.instances import ImageRows
 from lightning_map.inputs.tags import Tags
@@ -40,6 +42,7 @@ class Tables:
     checksums: dict[str, Checksums] = field(default_factory=dict)
     #: Of `by_class`, unless shapes match by distance.
     true_positives: dict[str, TruePositives] = field(default_factory=dict)
+    errors: dict[str, TruePositiveErrors] = field(default_factory=dict)
 
     @property
     def headline(self) -> dict[str, Records]:
@@ -57,6 +60,19 @@ class Evaluation:
     tables: Tables
     findings: Counter[str]
     tags: Tags = field(default_factory=dict)
+
+    @cached_property
+    def limited(self) -> Tables:
+        """What results are read from: the `tables`, under any limit that counts over all of these images."""
+        tables = Tables(**{name: dict(part) for name, part in vars(self.tables).items()})
+        for iou_type, protocol in self.scoring.protocols.items():
+            if protocol.limit_per == "class" and protocol.max_detections:
+                tables.by_class[iou_type], kept = within_class_limit(tables.by_class[iou_type], protocol)
+                if iou_type in tables.true_positives:
+                    tables.true_positives[iou_type] = tables.true_positives[iou_type].filter(kept)
+                if iou_type in tables.errors:
+                    tables.errors[iou_type] = tables.errors[iou_type].filter(kept)
+        return tables
 
 
 def evaluate(job: Job, for_report: bool = True) -> Evaluation:
@@ -84,6 +100,8 @@ def _match(geometries: dict[str, Geometry], settings: Settings, for_report: bool
             (tables.pooled if pooled else tables.by_class)[iou_type] = assignment.records(matches)
             if for_report and not pooled and not geometry.protocol.by_distance:
                 tables.true_positives[iou_type] = assignment.true_positives(matches)
+        if geometry.protocol.errors:
+            tables.errors[iou_type] = assignment.errors(matches)
         if settings.extended_summary:
             tables.overlaps[iou_type] = Overlaps.of(assignment)
         if for_report:
@@ -95,7 +113,7 @@ def _match(geometries: dict[str, Geometry], settings: Settings, for_report: bool
 
 
 def _note_units(iou_type: str, geometry: Geometry) -> None:
-    if geometry.has_areas:
+    if geometry.has_areas and geometry.in_pixels:
         geometry.instances.count_later(f"{iou_type} in pixels", geometry.gt_areas > _LARGEST_NORMALISED_AREA)
         geometry.instances.count_later(f"{iou_type} in fractions", geometry.gt_areas.frac())
 
@@ -104,10 +122,10 @@ def _without_meaningless_sizes(tables: Tables, settings: Settings, findings: Cou
     """Ignore all ground truth in the size ranges that its shape or its units give no meaning, so they are undefined."""
 
     def corrected(iou_type: str, records: Records) -> Records:
-        has_areas, protocol = settings.geometries[iou_type].has_areas, settings.scoring.protocols[iou_type]
+        geometry, protocol = settings.geometries[iou_type], settings.scoring.protocols[iou_type]
         is_normalised = findings[f"{iou_type} in fractions"] and not findings[f"{iou_type} in pixels"]
-        sizes = enumerate(protocol.area_ranges[1:], 1)
-        bits = sum(1 << index for index, size in sizes if not has_areas or (is_normalised and size in SIZES))
+        in_pixels, sizes = geometry.in_pixels and not is_normalised, enumerate(protocol.area_ranges[1:], 1)
+        bits = sum(1 << index for index, size in sizes if not geometry.has_areas or (size in SIZES and not in_pixels))
         return records.ignoring(bits, Lanes(protocol, records.device)) if bits else records
 
     by_class, pooled = (

@@ -55,6 +55,13 @@ class TruePositives(ImageRows):
 
 
 @dataclass(frozen=True)
+class TruePositiveErrors(ImageRows):
+    """For the same rows, `[TP, E]` float64: each of the protocol's `errors`."""
+
+    values: Tensor
+
+
+@dataclass(frozen=True)
 class Records:
     detections: DetectionRecords
     matches: MatchRecords
@@ -76,7 +83,7 @@ class Records:
         kept = lanes.of_areas(constant([~areas], torch.int64, self.device))
         matches, ground_truth = self.matches, self.ground_truth
         matches, ground_truth = (
-            replace(matches, tp=matches.tp & kept),
+            replace(matches, tp=matches.tp & kept, fp=matches.fp & kept),
             replace(ground_truth, ignored=ground_truth.ignored | areas),
         )
         return Records(self.detections, matches, ground_truth)

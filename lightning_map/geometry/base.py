@@ -45,10 +45,14 @@ class Geometry(ABC):
     name: ClassVar[str]
     #: The keys that `update` must keep for it.
     fields: ClassVar[tuple[Field, ...]]
+    #: Optional keys that say more of an object, but nothing of its shape.
+    extra_fields: ClassVar[tuple[Field, ...]] = ()
     #: Whether `overlap` is a distance, so that less is better and the thresholds are the most that a match may have.
     is_distance: ClassVar[bool] = False
     #: Whether it sets the areas below. If not, results by size are undefined.
     has_areas: ClassVar[bool] = False
+    #: Whether they are in the pixels of an image. If not, COCO's small, medium and large are undefined.
+    in_pixels: ClassVar[bool] = True
     #: How its `shown_boxes` and `details` are drawn on a photo, if they can be.
     drawn_as: ClassVar[DrawnAs | None] = None
 
@@ -57,6 +61,8 @@ class Geometry(ABC):
     gt_areas: Tensor
     #: `[N]`, if there are any: detections that are not finite, and so match nothing.
     broken: Tensor | None = None
+    #: `[N]`, if there can be any: detections that match nothing because a side is negative.
+    inverted: Tensor | None = None
     #: `[G]`, if the shape has any such: ground truth that is never a false negative.
     unlabelled: Tensor | None = None
     #: How far beyond its window a ground truth reaches.
@@ -94,6 +100,14 @@ class Geometry(ABC):
     def overlap(self, pairs: Pairs) -> Tensor:
         """`[P]`: the IoU, or whatever takes its place."""
 
+    def errors(self, pairs: Pairs) -> dict[str, Tensor]:
+        """For a protocol that has `errors`: each one's float64 `[P]` for these true positives; NaN if unknown."""
+        raise NotImplementedError(f"{type(self).__name__} measures no errors of its true positives")
+
+    def is_empty(self) -> Tensor:
+        """`[N]`: the detections that cover nothing."""
+        return self.detection_areas <= 0
+
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """`[N, d]` and `[G, d]`: numbers that tell one shape from another, by which repeated images are found."""
         found, true = (side[self._first_key].unsqueeze(-1).flatten(1) for side in (self.detections, self.ground_truth))
@@ -113,7 +127,7 @@ class Geometry(ABC):
         """An optional filter, which spares most pairs their `overlap`; `None` has the engine try them all.
 
         It gives `[n, 4]` corners, in a new tensor, of the part of each detection that must touch a ground truth's
-        window to overlap it by `least`, which is above 0.
+        window to overlap it by `least`, which is above 0, or to lie within the distance `-least`.
         """
         return None
 

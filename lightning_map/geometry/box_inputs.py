@@ -1,14 +1,15 @@
-"""Read and check the boxes that users give, upright or rotated."""
+"""Read and check the boxes that users give, of any kind."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from functools import reduce
+from typing import ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import ShapeOptions
+from lightning_map.geometry.base import Geometry, ShapeOptions
 from lightning_map.inputs.columns import Column, widen
 from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
@@ -40,6 +41,19 @@ def box_field(options: ShapeOptions, widths: Mapping[str, int], iou_type: str) -
         formats = ", ".join(map(repr, widths))
         raise ValueError(f"`iou_type` {iou_type!r} needs a `box_format` among {formats}, got {options.box_format!r}")
     return BoxField("boxes", (widths[options.box_format],), box_format=options.box_format)
+
+
+class BoxGeometry(Geometry):
+    """A shape that is given as `boxes`, and chosen by `box_format`."""
+
+    name = "bbox"
+    has_areas = True
+    #: How many numbers a box has in each of its formats.
+    widths: ClassVar[dict[str, int]]
+
+    @classmethod
+    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
+        return (box_field(options, cls.widths, cls.name),)
 
 
 class CheckedBoxes(NamedTuple):
@@ -78,7 +92,7 @@ def find_broken(coordinates: Tensor) -> Tensor | None:
 def bad_ground_truth(boxes: Tensor, sides: tuple[Tensor, ...]) -> Tensor:
     """`[G]`: which `[G, width]` boxes are not finite, or have a negative one among their `sides` `[G]`."""
     bad = (boxes * 0).sum(1).isnan()
-    return bad | (torch.minimum(*sides) < 0) if sides else bad
+    return bad | (reduce(torch.minimum, sides) < 0) if sides else bad
 
 
 def refuse_boxes(instances: Instances, bad: Tensor, boxes: Tensor, box_format: str) -> NoReturn:

@@ -7,28 +7,20 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.box_inputs import NORMALISED_REACH, box_field, load_boxes
-from lightning_map.geometry.corners import box_areas, corners_of, middles, sides_of
+from lightning_map.geometry.base import Pairs, ShapeOptions
+from lightning_map.geometry.box_inputs import NORMALISED_REACH, BoxGeometry, load_boxes
+from lightning_map.geometry.corners import box_areas, cores_for_iou, corners_of, sides_of, windows_for_iou
 from lightning_map.geometry.iou import iou, shared_area
-from lightning_map.inputs.fields import Field
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import compare, rows_at
 from lightning_map.protocols import Protocol
 
 
-class Boxes(Geometry):
+class Boxes(BoxGeometry):
     """Boxes stay as given until they are paired, and all arithmetic rounds as the protocol's reference does."""
 
-    name = "bbox"
-    has_areas = True
     drawn_as = "box"
-    #: How many numbers a box has in each `box_format`.
     widths: ClassVar = {"xyxy": 4, "xywh": 4, "cxcywh": 4}
-
-    @classmethod
-    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
-        return (box_field(options, cls.widths, cls.name),)
 
     def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
         super().__init__(instances, options, protocol)
@@ -58,14 +50,14 @@ class Boxes(Geometry):
     def coordinates(self) -> tuple[Tensor, Tensor]:
         return self.boxes, corners_of(self.gt_boxes, self.format)
 
+    def is_empty(self) -> Tensor:
+        return torch.minimum(*sides_of(self.boxes, self.format)) <= 0
+
     def cores(self, detection: Tensor, least: float) -> Tensor:
-        # Boxes with an IoU of `t` have at least that on each axis, so their middle `(1 - t) / (1 + t)` parts meet.
-        return middles(rows_at(self.boxes, detection), self.format, least / (1 + least))
+        return cores_for_iou(rows_at(self.boxes, detection), self.format, least)
 
     def windows(self, is_region: Tensor, least: float) -> tuple[Tensor, Tensor]:
-        corners = self.gt_corners
-        widest = (corners[:, 2] - corners[:, 0]).add_(self.margin).mul_((1 - least) / (1 + least) / least)
-        return torch.where(is_region[:, None], corners, middles(corners, "xyxy", least / (1 + least))), widest
+        return windows_for_iou(self.gt_corners, is_region, least, self.margin)
 
     def _corners(self, boxes: Tensor) -> Tensor:
         corners = corners_of(boxes, self.format)

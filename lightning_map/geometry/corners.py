@@ -43,6 +43,17 @@ def middles(boxes: Tensor, box_format: str, rim: float) -> Tensor:
     return corners
 
 
+def cores_for_iou(boxes: Tensor, box_format: str, least: float) -> Tensor:
+    """Boxes with an IoU of `t` have at least that on each axis, so their middle `(1 - t) / (1 + t)` parts meet."""
+    return middles(boxes, box_format, least / (1 + least))
+
+
+def windows_for_iou(corners: Tensor, is_region: Tensor, least: float, margin: int = 0) -> tuple[Tensor, Tensor]:
+    """`Geometry.windows` for those cores."""
+    widest = (corners[:, 2] - corners[:, 0]).add_(margin).mul_((1 - least) / (1 + least) / least)
+    return torch.where(is_region[:, None], corners, cores_for_iou(corners, "xyxy", least)), widest
+
+
 def box_areas(boxes: Tensor, box_format: str, broken: Tensor | None) -> Tensor:
     """Float64 areas `[n]` of `[n, 4]` boxes; NaN where `broken`."""
     areas, size = boxes.new_empty(boxes.shape[0], dtype=torch.float64), chunk_size(boxes.device) // 4

@@ -1,7 +1,4 @@
-"""Rotated boxes and quadrilaterals, compared by polygon IoU or by ProbIoU.
-
-A polygon here is `[2, 4, n]` float64: the `x` and the `y` of four corners, in either direction.
-"""
+"""Rotated boxes and quadrilaterals, compared by polygon IoU or by ProbIoU."""
 
 import math
 from typing import ClassVar
@@ -9,11 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
-from lightning_map.geometry.box_inputs import box_field, load_boxes
+from lightning_map.geometry.base import Pairs, ShapeOptions
+from lightning_map.geometry.box_inputs import BoxGeometry, load_boxes
 from lightning_map.geometry.corners import middles
 from lightning_map.geometry.iou import YOLO_EPSILON, could_reach, iou
-from lightning_map.inputs.fields import Field
+from lightning_map.geometry.polygons import extents_of, signed_areas, signed_shared_area
 from lightning_map.inputs.instances import Instances
 from lightning_map.ops import chunk_size, indices_of, rows_at
 from lightning_map.protocols import Protocol
@@ -22,16 +19,9 @@ from lightning_map.protocols import Protocol
 _PROBIOU_APART = 0.3
 
 
-class RotatedBoxes(Geometry):
-    name = "bbox"
-    has_areas = True
+class RotatedBoxes(BoxGeometry):
     drawn_as = "rotated box"
-    #: How many numbers a box has in each `box_format`.
     widths: ClassVar = {"xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
-
-    @classmethod
-    def fields_for(cls, options: ShapeOptions) -> tuple[Field, ...]:
-        return (box_field(options, cls.widths, cls.name),)
 
     def __init__(self, instances: Instances, options: ShapeOptions, protocol: Protocol) -> None:
         super().__init__(instances, options, protocol)
@@ -42,8 +32,8 @@ class RotatedBoxes(Geometry):
             found = found.masked_fill(self.broken[:, None], 0)
 
         self.polygons, self.gt_polygons = (polygons_of(boxes, options.box_format) for boxes in (found, true))
-        self.extents, self.gt_extents = _extents(self.polygons), _extents(self.gt_polygons)
-        self.signed_areas, self.signed_gt_areas = _signed_areas(self.polygons), _signed_areas(self.gt_polygons)
+        self.extents, self.gt_extents = extents_of(self.polygons), extents_of(self.gt_polygons)
+        self.signed_areas, self.signed_gt_areas = signed_areas(self.polygons), signed_areas(self.gt_polygons)
         if self.rectangles:  # exact, so that a 32 x 32 box is on the edge of its area range at any angle
             self.detection_areas, self.gt_areas = (boxes[:, 2:4].double().prod(1).abs() for boxes in (found, true))
         else:
@@ -61,7 +51,7 @@ class RotatedBoxes(Geometry):
         for near in indices_of(could_reach(pairs, extents, areas, self.protocol)).split(chunk_size(gt.device) // 32):
             found, true = rows_at(detection, near), rows_at(gt, near)
             direction = (rows_at(self.signed_areas, found) * rows_at(self.signed_gt_areas, true)).sign_()
-            area = _signed_shared_area(_at(self.polygons, found), _at(self.gt_polygons, true))
+            area = signed_shared_area(_at(self.polygons, found), _at(self.gt_polygons, true))
             shared.scatter_(0, near, area.mul_(direction).clamp_(min=0))
         return iou(shared.minimum(torch.minimum(*areas)), *areas, pairs.is_region, self.protocol)
 
@@ -81,7 +71,7 @@ class RotatedBoxes(Geometry):
 
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
-    """`[n, 5]` or `[n, 8]` boxes as polygons."""
+    """`[n, 5]` or `[n, 8]` boxes as polygons `[2, 4, n]`."""
     corners = boxes.double()
     if box_format != "xyxyxyxy":
         from torchvision.ops import box_convert  # slow to import
@@ -92,40 +82,6 @@ def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
 
 def _at(polygons: Tensor, index: Tensor) -> Tensor:
     return polygons.gather(2, index.long().expand(2, 4, -1))
-
-
-def _extents(polygons: Tensor) -> Tensor:
-    return torch.stack([*polygons.amin(1), *polygons.amax(1)], 1)
-
-
-def _signed_areas(polygons: Tensor) -> Tensor:
-    diagonal, other = polygons[:, 2] - polygons[:, 0], polygons[:, 3] - polygons[:, 1]
-    return (diagonal[0] * other[1] - diagonal[1] * other[0]) / 2
-
-
-def _signed_shared_area(first: Tensor, second: Tensor) -> Tensor:
-    """The area `[P]` common to pairs of simple polygons, negative where they run in opposite directions.
-
-    Along any vertical line, the common length is minus half the sum, over the pairs of edges that it crosses, of their
-    vertical distance times their two directions. Integrating that needs no clipping, and no case for touching edges.
-    """
-    origin = first[:, :1]
-    x1, y1, slope1, left1, right1, sign1 = (values[:, None] for values in _edges(first - origin))
-    x2, y2, slope2, left2, right2, sign2 = _edges(second - origin)
-    left, right = left1.maximum(left2), right1.minimum(right2)
-    start, end = ((y1 - y2).addcmul_(x - x1, slope1).addcmul_(x - x2, slope2, value=-1) for x in (left, right))
-    crossing = (start * end).clamp_(max=0)
-    both = start.abs_().add_(end.abs_())
-    twice_mean_distance = both.add(crossing.div_(both).nan_to_num_(0.0), alpha=2)
-    twice_areas: Tensor = twice_mean_distance.mul_(right.sub_(left).clamp_(min=0))
-    return twice_areas.mul_(sign1).mul_(sign2).sum((0, 1)) / -4
-
-
-def _edges(polygons: Tensor) -> tuple[Tensor, ...]:
-    """`[4, n]` each: an edge's first `x` and `y`, its slope, its least and greatest `x`, and its sign along `x`."""
-    (x, y), (next_x, next_y) = polygons, polygons.roll(-1, 1)
-    slope = ((next_y - y) / (next_x - x)).nan_to_num_(0.0, 0.0, 0.0)
-    return x, y, slope, x.minimum(next_x), x.maximum(next_x), (next_x - x).sign_()
 
 
 def _probiou(first: Tensor, second: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Literal
 
 import torch
+from torch import Tensor
 
-from lightning_map.inputs.columns import Column, Ragged, on_host
+from lightning_map.inputs.columns import Column, Ragged, join, on_host
 from lightning_map.inputs.sides import Side
 
 
@@ -31,6 +32,33 @@ class Field:
         if self.default is not None and not side.has(self.key):
             return None
         return side.column(self.key, self.shape, self.default)
+
+
+@dataclass(frozen=True)
+class ImageField(Field):
+    """One row for each image, which is all zeros where it is not given."""
+
+    of: Literal["image"] = "image"
+
+    def read(self, side: Side, other: Side) -> Tensor:
+        blank = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
+        given = enumerate(side.each_image(self.key))
+        rows = [blank if row is None else side.shaped(index, self.key, row, self.shape) for index, row in given]
+        return join(rows).view(-1, *self.shape)
+
+
+@dataclass(frozen=True)
+class RowList(Field):
+    """An optional list of rows for each image, kept as their numbers in turn."""
+
+    of: Literal["image"] = "image"
+
+    def read(self, side: Side, other: Side) -> Ragged:
+        given = enumerate(side.each_image(self.key))
+        lists = [
+            side.rows(index, self.key, () if rows is None else rows, self.shape).flatten() for index, rows in given
+        ]
+        return Ragged(join(lists), on_host(list(map(Tensor.numel, lists))))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ from lightning_map.inputs.fields import Field
 from lightning_map.inputs.padding import may_have_padding, real_rows
 from lightning_map.inputs.sides import filled
 from lightning_map.inputs.state import State
-from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at
+from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at, run_starts
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,15 @@ class Instances:
         self.gt_fields, image, self.gt_starts = self._objects(batch.target, layout.target, *answers[2:])
         crowd, difficult, area = (self.gt_fields[key] for key in ("iscrowd", "difficult", "area"))
         self.ground_truth = GroundTruth(image, self.gt_fields["labels"], crowd.bool(), difficult.bool(), area.double())
+
+    def repeat_ground_truth(self, rows: Tensor, labels: Tensor) -> None:
+        """Put the ground truth at the ascending `rows` in place of all, with other `labels`."""
+        columns = {key: column_at(column, rows) for key, column in self.gt_fields.items()}
+        self.gt_fields = Columns(columns | {"labels": labels}, self.gt_fields.fields)
+        self.ground_truth = replace(self.ground_truth.at(rows), label=labels)
+        self.gt_starts = torch.searchsorted(rows, self.gt_starts)
+        #: `[G]`: which are a repeat of the one before.
+        self.is_repeated_gt = ~run_starts(rows)
 
     def count_later(self, finding: str, flags: Tensor) -> None:
         """Set a finding to how many of the `flags` hold, without waiting for them now."""

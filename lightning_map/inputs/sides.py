@@ -61,6 +61,22 @@ class Side(ABC):
             self.refuse(index, key, f"must be real numbers, got {tensor.dtype}")
         return tensor
 
+    def shaped(self, index: int, key: str, value: Any, shape: tuple[int, ...]) -> Tensor:
+        """A `value` that must have this `shape`."""
+        tensor = self.tensor(index, key, value)
+        if tensor.shape != shape:
+            self.refuse(index, key, f"must have shape {_spelled(*shape)} for each image, got {tuple(tensor.shape)}")
+        return tensor
+
+    def rows(self, index: int, key: str, value: Any, shape: tuple[int, ...]) -> Tensor:
+        """A `value` that must be `[n, *shape]`, or empty in any way."""
+        tensor = self.tensor(index, key, value)
+        if not tensor.numel():
+            tensor = tensor.reshape(0, *shape)
+        if tensor.ndim == 0 or tensor.shape[1:] != shape:
+            self.refuse(index, key, f"must have shape {_spelled('N', *shape)}, got {tuple(tensor.shape)}")
+        return tensor
+
     def integers(self, key: str, values: Sequence[Any]) -> tuple[Tensor, list[int]]:
         """Each image's list of integers in `values`, joined, and the length of each."""
         tensors = [self.tensor(index, key, value) for index, value in enumerate(values)]
@@ -144,11 +160,7 @@ class PerImage(Side):
     def _checked(self, index: int, key: str, shape: tuple[int, ...], default: float | None) -> Tensor:
         if default is not None and self.images[index].get(key) is None:
             return filled((self.counts[index], *shape), default, self.labels.device)
-        value = self.tensor(index, key, self.required(index, key))
-        if not value.numel():
-            value = value.reshape(0, *shape)
-        if value.ndim == 0 or value.shape[1:] != shape:
-            self.refuse(index, key, f"must have shape {_spelled('N', *shape)}, got {tuple(value.shape)}")
+        value = self.rows(index, key, self.required(index, key), shape)
         self.check_length(index, key, value.shape[0])
         return value
 
@@ -166,8 +178,8 @@ class WholeBatch(Side):
             self.refuse(0, "labels", f"must be integers, got {labels.dtype}")
         self.shape = labels.shape
         self.counts = [self.shape[1]] * self.shape[0]
-        self.rows = self.shape.numel()
-        self.labels = torch.view_copy(labels if labels.dtype is torch.int64 else labels.long(), (self.rows,))
+        self.row_count = self.shape.numel()
+        self.labels = torch.view_copy(labels if labels.dtype is torch.int64 else labels.long(), (self.row_count,))
 
     def has(self, key: str) -> bool:
         return self.batch.get(key) is not None
@@ -177,7 +189,7 @@ class WholeBatch(Side):
         if value.shape != (*self.shape, *shape):
             wanted = f"{_spelled('B', 'N', *shape)}, where 'labels' has (B, N) = {tuple(self.shape)}"
             self.refuse(0, key, f"must have shape {wanted}, got {tuple(value.shape)}")
-        return torch.view_copy(value, (self.rows, *shape))
+        return torch.view_copy(value, (self.row_count, *shape))
 
     def each_image(self, key: str) -> Sequence[Any]:
         values = self.batch.get(key)

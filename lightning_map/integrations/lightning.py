@@ -49,7 +49,7 @@ class EpochLog(ABC):
         values[values.isnan()] = -1
         if not is_global:
             values = self._mean_over_ranks(values)
-        headline = {self._key(part.key_prefix + name) for part in report.parts() for name in ("map", "map_50")}
+        headline = set(map(self._key, _headline(report)))
         keys = map(self._key, scalars)
         self._scalars(dict(zip(keys, values.tolist(), strict=True)), headline if prog_bar else set())
 
@@ -66,7 +66,7 @@ class EpochLog(ABC):
         if not report.tag_names:
             rank_zero_warn("`log_to(slices=...)` has nothing to log, since no target has `tags` with a value")
             return
-        headline = [part.key_prefix + name for part in report.parts() for name in ("map", "map_50")]
+        headline = _headline(report)
         row: dict[Key, float] = {}
         for tag in names:
             slices = report.slices(tag)  # on every rank, so that all refuse a tag that is not there
@@ -219,6 +219,10 @@ def epoch_log(module: Any, prefix: str | None, dataloader_idx: int | None, step:
 def _loader_suffix(prefix: str | None, dataloader_idx: int | None) -> str:
     # Lightning's table of results cuts "/dataloader_idx_" off, and would show the last loader's values for all.
     return f"_dataloader_idx_{dataloader_idx}" if prefix is None and dataloader_idx is not None else ""
+
+
+def _headline(report: Report) -> list[str]:
+    return [part.key_prefix + name for part in report.parts() for name in part._rules.headline_keys]
 
 
 def _rendered(draw: Callable[[], "Figure"]) -> "Image":

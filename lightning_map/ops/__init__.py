@@ -15,6 +15,7 @@ from lightning_map.ops.kernels import (
     unpermute,
 )
 from lightning_map.ops.labels import distinct_labels, is_among, number_labels, pair_keys
+from lightning_map.ops.plane import lengths, turned
 from lightning_map.ops.runs import (
     count_before,
     earlier_bits,
@@ -52,6 +53,7 @@ __all__ = [
     "indices_of",
     "is_among",
     "is_many",
+    "lengths",
     "mask_of",
     "moved",
     "number_labels",
@@ -75,6 +77,7 @@ __all__ = [
     "segment_sums",
     "sort_keys",
     "split_runs",
+    "turned",
     "unpermute",
     "useful_threads",
     "working_device",

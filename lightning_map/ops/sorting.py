@@ -25,13 +25,17 @@ def order_by(keys: Tensor, bound: int) -> Tensor:
 
 
 def order_by_descending(
-    values: Tensor, keys: Tensor | None = None, bound: int = 1, names: Tensor | None = None
+    values: Tensor, keys: Tensor | None = None, bound: int = 1, names: Tensor | None = None, last_first: bool = False
 ) -> Tensor:
     """Order of floats from the largest to the smallest, within ascending `keys` from `[0, bound)` if given.
 
     With `names`, non-negative integers that ascend among equal keys, the result is `names[order]`. Small names leave
-    enough bits for a single sort where there are very many keys.
+    enough bits for a single sort where there are very many keys. Equal values keep their order, or with
+    `last_first`, reverse it.
     """
+    if last_first:
+        order = len(values) - 1 - order_by_descending(values.flip(0), None if keys is None else keys.flip(0), bound)
+        return order if names is None else rows_at(names, order)
     bits = ordered_bits(values).bitwise_not_()
     if keys is None or bound <= 1 or not bits.numel():
         order = sort_keys(bits)[1]

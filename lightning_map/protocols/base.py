@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class AreaRange(NamedTuple):
-    """Object sizes in square pixels; both ends are included."""
+    """Object sizes, as areas, lengths or volumes; both ends are included."""
 
     name: str
     low: float
@@ -24,7 +24,14 @@ class AreaRange(NamedTuple):
 
 
 SIZES = (AreaRange("small", 0, 32**2), AreaRange("medium", 32**2, 96**2), AreaRange("large", 96**2, 1e10))
-ANY_SIZE = AreaRange("all", -math.inf, math.inf)
+ANY_SIZE, COCO_ANY_SIZE = AreaRange("all", -math.inf, math.inf), AreaRange("all", 0, 1e10)
+
+
+class TruePositiveError(NamedTuple):
+    """One of a geometry's `errors`, and the classes that do not have it."""
+
+    name: str
+    undefined_for: tuple[str, ...] = ()
 
 
 class Exclusion:
@@ -60,11 +67,11 @@ class Protocol:
     by_distance: bool = False
     interpolation: Interpolation = INTERPOLATIONS["101-point"]
     #: The first range is the one behind the headline values.
-    area_ranges: tuple[AreaRange, ...] = (AreaRange("all", 0, 1e10), *SIZES)
+    area_ranges: tuple[AreaRange, ...] = (COCO_ANY_SIZE, *SIZES)
     #: The maximum numbers of detections, ascending. AP uses the last; none means no limit.
     max_detections: tuple[int, ...] = (1, 10, 100)
-    #: Whether those count the whole image, not each class in it.
-    limit_per_image: bool = False
+    #: What they count. A `class` is counted over all images and ranks.
+    limit_per: Literal["image and class", "image", "class"] = "image and class"
     #: `voc` counts both end pixels of a side; `yolo` works in float32, with an epsilon.
     arithmetic: Literal["coco", "voc", "yolo"] = "coco"
     rotated_overlap: Literal["polygon", "probiou"] = "polygon"
@@ -74,8 +81,11 @@ class Protocol:
     second_choice: bool = True
     #: Which of two equally good ground truths a detection prefers.
     tie: Literal["first", "last"] = "last"
-    #: Detections inside a `region` are ignored; a `difficult` crowd is like any difficult ground truth.
-    crowds: Literal["region", "difficult", "dropped"] = "region"
+    #: Which of two detections with equal scores goes first, in the order of the images and then of the input.
+    equal_scores: Literal["first", "last"] = "first"
+    #: Detections inside a `region` are ignored; a `difficult` crowd is like any difficult ground truth. A `group` takes
+    #: what matches no single object, and is one object that the first of them finds, unless it is an `ignored_group`.
+    crowds: Literal["region", "difficult", "dropped", "group", "ignored_group"] = "region"
     #: Difficult ground truth is ordinary, or it is ignored along with the first or with all detections that match it.
     difficult: Literal["counted", "ignores_one", "ignores_all"] = "counted"
     exclusions: tuple[Exclusion, ...] = ()
@@ -83,6 +93,19 @@ class Protocol:
     by_frequency: bool = False
     #: Whether precision, recall and F1 are read off YOLO's interpolated, smoothed confidence curves.
     smoothed_f1: bool = False
+    #: The only box formats and other IoU types that it is for, if it is not for all. The first is the default.
+    shapes: tuple[str, ...] = ()
+    #: The IoUs that have a result key of their own, such as `map_50`.
+    named_thresholds: tuple[float, ...] = (0.5, 0.75)
+    #: The `main_threshold`, if it is evaluated. By default it is IoU 0.5.
+    preferred_threshold: float | None = None
+    #: The names of a benchmark's own classes, which score 0 if they have no ground truth. `class_names` gives `labels`.
+    classes: tuple[str, ...] = ()
+    labels: tuple[int, ...] = ()
+    #: What is measured of the true positives at the preferred threshold, for a detection score.
+    errors: tuple[TruePositiveError, ...] = ()
+    #: Pairs of a label and an ancestor's, which `class_hierarchy` gives; `None` if the protocol knows no hierarchy.
+    ancestors: tuple[tuple[int, int], ...] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -111,14 +134,37 @@ class Protocol:
         return None if self.by_distance else self.threshold_index(iou)
 
     @property
+    def named_indices(self) -> dict[int, int | None]:
+        """The same for each of the `named_thresholds`, by its percentage."""
+        return {round(100 * iou): self.iou_index(iou) for iou in self.named_thresholds}
+
+    @property
+    def preferred_index(self) -> int | None:
+        preferred = self.preferred_threshold
+        return self.iou_index(0.5) if preferred is None else self.threshold_index(preferred)
+
+    @property
+    def main_index(self) -> int:
+        return self.preferred_index or 0
+
+    @property
     def main_threshold(self) -> float:
-        """The threshold for counts, curves and diagnoses: IoU 0.5 where it is evaluated, else the first."""
-        return self.iou_thresholds[self.iou_index(0.5) or 0]
+        """The threshold for counts, curves and diagnoses: the preferred one where it is evaluated, else the first."""
+        return self.iou_thresholds[self.main_index]
+
+    @property
+    def headline_keys(self) -> list[str]:
+        """The results that people quote."""
+        return ["map", *(["nds"] if self.errors else [f"map_{name}" for name in self.named_indices if name <= 50])]
 
     @property
     def measure(self) -> str:
         """What the thresholds are of, for a reader."""
         return "distance" if self.by_distance else "IoU"
+
+    def label_of(self, name: str) -> int:
+        """That of one of its own `classes`."""
+        return self.labels[self.classes.index(name)]
 
     def at_threshold(self, threshold: float) -> "Protocol":
         """The same rules with one threshold and no size breakdown."""

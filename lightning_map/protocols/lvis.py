@@ -1,5 +1,6 @@
 """LVIS, which labels only some of its classes in each image."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -44,8 +45,10 @@ class FederatedLabels(Exclusion):
 LVIS = Protocol(
     "lvis",
     max_detections=(300,),
-    limit_per_image=True,
+    limit_per="image",
     difficult="ignores_one",
     exclusions=(FederatedLabels(),),
     by_frequency=True,
 )
+#: Dave et al., 2021: a limit for each image lets a model gain AP by dropping its common classes.
+LVIS_FIXED = replace(LVIS, name="lvis-fixed", max_detections=(10_000,), limit_per="class")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_map.protocols.base import AreaRange, Exclusion, Protocol
+from lightning_map.protocols.base import AreaRange, Exclusion, Protocol, TruePositiveError
 from lightning_map.protocols.interpolation import Interpolation
 from lightning_map.protocols.lvis import FederatedLabels
 
@@ -23,6 +23,7 @@ def to_stored(protocol: Protocol) -> dict[str, Any]:
         "interpolation": dict(vars(protocol.interpolation)),
         "area_ranges": list(map(list, protocol.area_ranges)),
         "exclusions": list(map(repr, protocol.exclusions)),
+        "errors": list(map(list, protocol.errors)),
     }
 
 
@@ -31,6 +32,7 @@ def from_stored(stored: Mapping[str, Any]) -> Protocol:
         "interpolation": Interpolation(**stored["interpolation"]),
         "area_ranges": [AreaRange(*area) for area in stored["area_ranges"]],
         "exclusions": list(map(_Applied, stored["exclusions"])),
+        "errors": [TruePositiveError(*error) for error in stored["errors"]],
     }
     return Protocol(**{**stored, **parts})
 
@@ -41,7 +43,7 @@ def from_version_1(attributes: Mapping[str, Any]) -> Protocol:
     is_federated = rules.pop("federated")
     return Protocol(
         max_detections=rules.pop("caps"),
-        limit_per_image=rules.pop("cap_per_image"),
+        limit_per="image" if rules.pop("cap_per_image") else "image and class",
         difficult=rules.pop("difficult").replace("excuses", "ignores"),
         exclusions=(FederatedLabels(),) * is_federated,
         by_frequency=is_federated,

@@ -47,7 +47,7 @@ class Pen:
 
 def check_drawable(cases: Cases) -> None:
     if cases.examination.drawn_as is None:
-        raise ValueError(f"The shapes of `iou_type` {cases.examination.iou_type!r} cannot be drawn on a photo")
+        raise ValueError("Only 2D boxes, rotated boxes, masks and keypoints can be drawn on a photo")
 
 
 def whole_image(photo: Image.Image, cases: Cases, image: int, size: tuple[int, int], pen: Pen) -> Image.Image:

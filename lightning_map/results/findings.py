@@ -15,6 +15,10 @@ _MESSAGES = {
         "{count:,} predicted box(es) are inverted, with a negative area, and are left out as pycocotools leaves them "
         "out. An untrained model gives such boxes; so does a wrong `box_format` (now {box_format!r})."
     ),
+    "negative_size": (
+        "{count:,} predicted box(es) have a negative side, and count as false positives. An untrained model gives such "
+        "boxes; so do numbers that are not in the order of `box_format` (now {box_format!r})."
+    ),
     "beyond_limit": (
         "{count:,} detection(s) were beyond the maximum number, and are left out as the protocol says. {limit_advice}."
     ),
@@ -22,11 +26,15 @@ _MESSAGES = {
         "Boxes in bfloat16 keep 8 bits, so a coordinate near 500 is rounded to 2 pixels, which lowers mAP. "
         "Decode boxes in float32."
     ),
-    "normalised_preds": f"The predicted boxes look normalised to [0, 1] and the targets like pixels, {_SCALE_ADVICE}.",
-    "normalised_target": f"The target boxes look normalised to [0, 1] and the detections like pixels, {_SCALE_ADVICE}.",
+    "normalised_preds": f"The predicted boxes look normalised to [0, 1] but the targets do not, {_SCALE_ADVICE}.",
+    "normalised_target": f"The target boxes look normalised to [0, 1] but the detections do not, {_SCALE_ADVICE}.",
     "unlisted": (
         "{count:,} image(s) have no 'neg_category_ids' in their target, so every class counts as checked in them. "
         "The official LVIS values need that list and 'not_exhaustive_category_ids'."
+    ),
+    "unverified": (
+        "{count:,} image(s) have neither 'pos_category_ids' nor 'neg_category_ids' in their target, so only classes "
+        "with a box can have false positives in them. The official Open Images values need the image labels."
     ),
     "ambiguous_ids": (
         "`image_id` does not identify the images: it is missing from some, or different images share one. It is not "

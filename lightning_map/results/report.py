@@ -14,12 +14,14 @@ from torch import Tensor
 
 from lightning_map.analysis.calibration import binned
 from lightning_map.analysis.confidence import Sweep, smoothed_peak
+from lightning_map.analysis.detection_score import average_errors
 from lightning_map.analysis.lrp import optimal_lrp
 from lightning_map.analysis.resampling import Resampled, resample_ap
 from lightning_map.analysis.slicing import images_by_value, images_with_ids
-from lightning_map.engine.average_precision import Scores, sample, score
+from lightning_map.engine.average_precision import Scores, score
 from lightning_map.engine.ordering import Ordering
 from lightning_map.engine.pipeline import Evaluation
+from lightning_map.engine.sampling import sample
 from lightning_map.engine.selection import select_images
 from lightning_map.inputs.image_ids import shown_ids
 from lightning_map.ops import CPU
@@ -33,7 +35,7 @@ from lightning_map.results.operating import OperatingPoint, counted_points, inte
 from lightning_map.results.page.sections import Page
 from lightning_map.results.report_table import report_table
 from lightning_map.results.slices import Slices
-from lightning_map.results.summary import scalars_of
+from lightning_map.results.summary import Scored, scalars_of
 from lightning_map.results.text import FORMAT_VERSION, Tabulated, TextTable, as_csv, strict_json
 from lightning_map.results.uncertainty import (
     Comparison,
@@ -54,10 +56,7 @@ if TYPE_CHECKING:
 Classes = Iterable[int | str] | int | str
 
 MOST_ROWS = 100
-_CSV_COLUMNS = (
-    *("iou_type", "label", "name", "images", "instances", "ap", "ap_50", "ap_75", "ar"),
-    *("tp", "fp", "fn", "precision", "recall", "f1", "best_confidence"),
-)
+_BY_THRESHOLD = "ap_by_threshold"
 
 
 class PRCurve(NamedTuple):
@@ -70,7 +69,8 @@ class Report(Tabulated):
     """The results for `K` classes and `T` IoU thresholds. Undefined values are NaN.
 
     With several IoU types, the table, `scalars` and the exports cover them all, and the rest is about the first;
-    `report["segm"]` is the report of one. Where a method takes `iou`, the default is 0.5, or else the first threshold.
+    `report["segm"]` is the report of one. Where a method takes `iou`, the default is 0.5 (for nuScenes, 2 m), or else
+    the first threshold.
     """
 
     def __init__(self, evaluation: Evaluation, iou_type: str | None = None) -> None:
@@ -86,7 +86,7 @@ class Report(Tabulated):
         self._ordering: Ordering = (
             self._parts[0]._ordering
             if is_whole
-            else Ordering.of(evaluation.tables.by_class[self.iou_type], self._rules)
+            else Ordering.of(evaluation.limited.by_class[self.iou_type], self._rules)
         )
 
         self.protocol = self._rules.name
@@ -311,7 +311,13 @@ class Report(Tabulated):
 
     def to_csv(self, path: str | PathLike[str] | None = None) -> str:
         """One row for each class, as text, which is also written to `path` if that is given."""
-        text = as_csv([row for part in self.parts() for row in part._rows], _CSV_COLUMNS)
+        columns = [
+            "iou_type",
+            "label",
+            "name",
+            *(name for name in self._columns if name not in ("label", _BY_THRESHOLD)),
+        ]
+        text = as_csv([row for part in self.parts() for row in part._rows], columns)
         if path is not None:
             Path(path).write_text(text, encoding="utf-8-sig", newline="")  # Excel needs the mark to read UTF-8
         return text
@@ -387,7 +393,7 @@ class Report(Tabulated):
 
     @cached_property
     def _headline(self) -> Ordering:
-        records = self._evaluation.tables.headline[self.iou_type]
+        records = self._evaluation.limited.headline[self.iou_type]
         return self._ordering if records is self._ordering.records else Ordering.of(records, self._rules)
 
     @cached_property
@@ -399,7 +405,7 @@ class Report(Tabulated):
         """The scalar keys of `compute`."""
         ordering = self._headline
         scores = self._scores if ordering is self._ordering else score(ordering)
-        values = scalars_of(scores, ordering.classes, self._rules, self._scoring)
+        values = scalars_of(Scored(ordering.classes, scores, self._errors), self._rules, self._scoring)
         return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
 
     @cached_property
@@ -411,8 +417,14 @@ class Report(Tabulated):
     @cached_property
     def _ious(self) -> Tensor | None:
         """`[TP]`: those of the true positives at the main threshold, in the order of its sweep."""
-        found = self._evaluation.tables.true_positives.get(self.iou_type)
+        found = self._evaluation.limited.true_positives.get(self.iou_type)
         return None if found is None else self._sweep(None).in_order(found.iou)
+
+    @cached_property
+    def _errors(self) -> Tensor | None:
+        """`[E, K]`: the average of each of the protocol's errors, if it has any."""
+        errors = self._evaluation.limited.errors.get(self.iou_type)
+        return None if errors is None else average_errors(self._ordering, self._sweep(None), errors)
 
     def _why_no_ious(self) -> str:
         if self._rules.by_distance:
@@ -425,15 +437,21 @@ class Report(Tabulated):
         return Report(select_images(self._evaluation, positions), self._only_type)
 
     @cached_property
-    def _rows(self) -> list[dict[str, Any]]:
+    def _columns(self) -> dict[str, Tensor]:
         ap, best = self.average_precision, self._best
         columns = {"label": self.classes, "images": self.images, "instances": self.instances, "ap": ap.mean(1)}
-        for percent in (50, 75):
-            index = self._rules.iou_index(percent / 100)
+        for percent, index in self._rules.named_indices.items():
             columns[f"ap_{percent}"] = ap[:, 0] * math.nan if index is None else ap[:, index]
         columns["ar"] = self._scores.recall[:, 0].mean(0)
         columns |= {name: getattr(best, name) for name in ("tp", "fp", "fn", "precision", "recall", "f1")}
-        columns |= {"best_confidence": self.best_confidence_per_class, "ap_by_threshold": ap}
+        columns["best_confidence"] = self.best_confidence_per_class
+        if self._errors is not None:
+            columns |= {error.name: values for error, values in zip(self._rules.errors, self._errors, strict=True)}
+        return columns | {_BY_THRESHOLD: ap}
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        columns = self._columns
         rows = zip(self.class_names, *(values.tolist() for values in columns.values()), strict=True)
         return [{"iou_type": self.iou_type, **dict(zip(["name", *columns], row, strict=True))} for row in rows]
 

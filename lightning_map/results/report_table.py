@@ -1,5 +1,6 @@
 """The layout of a printed report."""
 
+import math
 from typing import Any
 
 from lightning_map.protocols import Protocol
@@ -14,6 +15,11 @@ def ap_name(protocol: Protocol) -> str:
     return start + "-".join(ends)
 
 
+def named_aps(protocol: Protocol) -> dict[str, int]:
+    """The headings, such as `AP50`, and the percentages of the single thresholds that a table shows."""
+    return {f"AP{name}": name for name, index in protocol.named_indices.items() if name <= 50 and index is not None}
+
+
 def report_table(
     protocol: Protocol,
     iou_type: str,
@@ -23,14 +29,13 @@ def report_table(
     max_rows: int | None,
     is_micro: bool,
 ) -> TextTable:
-    """A row for all classes, one for each class that has ground truth, and the breakdowns underneath."""
+    """A row for all classes, one for each class that has an AP, and the breakdowns underneath."""
     overall = ap_name(protocol)
     columns = {"P": "precision", "R": "recall", "F1": "f1"}
-    if protocol.iou_index(0.5) is not None:
-        columns["AP50"] = "ap_50"
-    columns[overall] = "ap"
+    columns |= {heading: f"ap_{percent}" for heading, percent in named_aps(protocol).items()}
+    columns |= {overall: "ap"} | {error.name.upper(): error.name for error in protocol.errors}
 
-    present = [row for row in classes if row["instances"]]
+    present = [row for row in classes if not math.isnan(row["ap"])]
     hidden = 0 if max_rows is None else max(0, len(present) - max_rows)
     if hidden:
         present.sort(key=lambda row: -row["ap"])
@@ -40,12 +45,13 @@ def report_table(
     if hidden:
         shown = (len(rows) - hidden + 1) // 2
         rows[shown : shown + hidden] = [[f"… {hidden:,} more: .table(None) has all"]]
-    totals = (scalars[key.replace("ap", "map")] for key in columns.values())
+    totals = (scalars[key if key in scalars else f"m{key}"] for key in columns.values())
     rows.insert(0, ["all", images, sum(row["instances"] for row in present), *totals])
 
     def breakdown(title: str, prefix: str, names: list[str]) -> list[str]:
-        parts = [f"{printable(name)} {number(scalars[prefix + name])}" for name in names if prefix + name in scalars]
-        return [f"{title}: {', '.join(parts)}"] if parts else []
+        values = {name: scalars[prefix + name] for name in names if prefix + name in scalars}
+        parts = [f"{printable(name)} {number(value)}" for name, value in values.items()]
+        return [] if all(map(math.isnan, values.values())) else [f"{title}: {', '.join(parts)}"]
 
     sizes = [area.name for area in protocol.area_ranges[1:]]
     notes = [
@@ -55,6 +61,8 @@ def report_table(
         *breakdown(f"{overall} by frequency", "map_", list(FREQUENCIES.values())),
         *breakdown(f"{overall.replace('AP', 'AR')} by size", "mar_", sizes),
     ]
+    if protocol.errors:
+        notes.insert(0, f"NDS {number(scalars['nds'])}")
     if is_micro:
         notes.append("Micro average: the AP of all classes, and the breakdowns, disregard the labels")
     if len(present) < len(classes):

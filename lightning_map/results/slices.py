@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_map.inputs.tags import TagValue
-from lightning_map.results.report_table import ap_name
+from lightning_map.results.report_table import ap_name, named_aps
 from lightning_map.results.summary import recall_key
 from lightning_map.results.text import FORMAT_VERSION, Cell, Tabulated, TextTable, printable, strict_json
 
@@ -58,8 +58,10 @@ class Slices(Tabulated, Mapping[TagValue, "Report"]):
         reports, rules = [self[value][whole.iou_type] for value in values], whole._rules
         shared, compared = _compared(whole, reports)
         overall = ap_name(rules)
-        columns = {"AP50": "map_50"} if rules.iou_index(0.5) is not None else {}
-        columns |= {overall: "map", overall.replace("AP", "AR"): recall_key(rules)}
+        columns = {heading: f"map_{percent}" for heading, percent in named_aps(rules).items()}
+        columns |= {overall: "map", overall.replace("AP", "AR"): recall_key(rules)} | (
+            {"NDS": "nds"} if rules.errors else {}
+        )
         differ = whole._scoring.average == "macro" and any(row["classes"] > len(shared) for row in compared[1:])
         extra = {"Shared AP": "shared_map"} if differ and shared else {}
 
@@ -75,7 +77,7 @@ class Slices(Tabulated, Mapping[TagValue, "Report"]):
         notes = []
         if differ:
             fair = f"Shared AP is over the {len(shared):,} that all have" if shared else "no class is in all of them"
-            notes.append(f"The slices average different classes; {fair}")
+            notes.append(f"The slices have different classes; {fair}")
         title = "Slices" if self.tag is None else f"Slices by {printable(self.tag)}"
         header = ["Slice", "Images", "Instances", "Classes", *columns, *extra]
         return TextTable(f"{title}, {whole.iou_type}", header, rows, notes)
@@ -86,7 +88,8 @@ def _compared(whole: "Report", slices: list["Report"]) -> tuple[list[int], list[
     reports, labels = [whole, *slices], whole.classes.cpu()
     ap = torch.full((len(reports), len(labels)), torch.nan, dtype=torch.float64, device="cpu")
     for row, report in zip(ap, reports, strict=True):
-        row[torch.searchsorted(labels, report.classes.cpu())] = report.average_precision.mean(1).cpu()
+        of_present = report.average_precision.mean(1).where(report.instances > 0, torch.nan)
+        row[torch.searchsorted(labels, report.classes.cpu())] = of_present.cpu()
     has_class = ~ap.isnan()
     is_shared = has_class[0] & has_class[has_class.any(1)].all(0)
     columns = zip(reports, has_class.sum(1).tolist(), ap[:, is_shared].mean(1).tolist(), strict=True)

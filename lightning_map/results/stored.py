@@ -12,7 +12,14 @@ from typing import Any, get_type_hints
 import torch
 
 from lightning_map.engine.pipeline import Checksums, Evaluation, Tables
-from lightning_map.engine.records import DetectionRecords, GroundTruthRecords, MatchRecords, Records, TruePositives
+from lightning_map.engine.records import (
+    DetectionRecords,
+    GroundTruthRecords,
+    MatchRecords,
+    Records,
+    TruePositiveErrors,
+    TruePositives,
+)
 from lightning_map.inputs.image_ids import as_array
 from lightning_map.ops import Table
 from lightning_map.protocols import AreaRange, Interpolation
@@ -22,6 +29,11 @@ from lightning_map.settings import Scoring
 #: It covers the fields of the records too, and which bit each lane has in them.
 FORMAT_VERSION = 1
 _FORMAT = "lightning_map report"
+_SINGLE_TABLES: dict[str, type[Table]] = {
+    "checksums": Checksums,
+    "true_positives": TruePositives,
+    "errors": TruePositiveErrors,
+}
 
 #: An evaluation, and the one IoU type that a report is of, if it is not of all.
 Stored = tuple[Evaluation, str | None]
@@ -44,8 +56,7 @@ def to_stored(evaluation: Evaluation, iou_type: str | None, device: torch.device
         "image_ids": evaluation.image_ids.tolist(),
         "by_class": plain(tables.by_class),
         "pooled": plain(tables.pooled),
-        "checksums": {key: columns(table) for key, table in tables.checksums.items()},
-        "true_positives": {key: columns(table) for key, table in tables.true_positives.items()},
+        **{name: {key: columns(table) for key, table in getattr(tables, name).items()} for name in _SINGLE_TABLES},
         "tags": evaluation.tags,
     }
 
@@ -59,9 +70,10 @@ def from_stored(stored: Mapping[str, Any]) -> Stored:
         return {key: Records(**{name: kind(**part[key][name]) for name, kind in kinds.items()}) for key in part}
 
     rules = {key: protocols.from_stored(protocol) for key, protocol in stored["scoring"]["protocols"].items()}
-    checksums = {key: Checksums(**columns) for key, columns in stored["checksums"].items()}
-    found = {key: TruePositives(**columns) for key, columns in stored["true_positives"].items()}
-    tables = Tables(records(stored["by_class"]), records(stored["pooled"]), checksums=checksums, true_positives=found)
+    single: dict[str, Any] = {
+        name: {key: kind(**columns) for key, columns in stored[name].items()} for name, kind in _SINGLE_TABLES.items()
+    }
+    tables = Tables(records(stored["by_class"]), records(stored["pooled"]), **single)
     scoring = Scoring(**stored["scoring"] | {"protocols": rules})
     return Evaluation(scoring, as_array(stored["image_ids"]), tables, Counter(), stored["tags"]), stored["iou_type"]
 

@@ -134,7 +134,7 @@ def class_changes(
     baseline: list[dict[str, Any]], rows: list[dict[str, Any]], resampled: Resampled, level: float
 ) -> list[dict[str, Any]]:
     """`Comparison.classes`, from the rows of two reports on the same ground truth and their `resampled` differences."""
-    before, after = ([row for row in side if row["instances"]] for side in (baseline, rows))
+    before, after = ([row for row in side if not math.isnan(row["ap"])] for side in (baseline, rows))
     changes = [
         {key: new[key] for key in ("label", "name", "ap")}
         | {"baseline_ap": old["ap"], "difference": new["ap"] - old["ap"]}

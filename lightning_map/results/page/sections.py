@@ -64,7 +64,8 @@ class Page:
 
     def _summary(self) -> Iterator[Markup]:
         scalars, name = self.report._scalars, ap_name(self.report._rules)
-        figures = {f"m{name}": scalars["map"], "mAP50": scalars["map_50"], "mAP75": scalars["map_75"]}
+        figures = {f"m{name}": scalars["map"], "NDS": scalars.get("nds", math.nan)}
+        figures |= {f"mAP{percent}": scalars[f"map_{percent}"] for percent in self.report._rules.named_indices}
         figures |= {"Precision": scalars["precision"], "Recall": scalars["recall"], "F1": scalars["f1"]}
         shown = (
             element("div", element("dt", label), element("dd", number(value)))

@@ -1,0 +1,74 @@
+"""The Open Images challenge: boxes around groups, classes verified image by image, and a hierarchy of classes."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from lightning_map.inputs.columns import Column
+from lightning_map.inputs.fields import Field, LabelList, Presence
+from lightning_map.inputs.instances import Instances
+from lightning_map.inputs.sides import Side
+from lightning_map.ops import is_among, pair_keys
+from lightning_map.protocols.base import ANY_SIZE, SIZES, Exclusion, Protocol
+from lightning_map.protocols.hierarchy import with_relatives
+from lightning_map.protocols.interpolation import INTERPOLATIONS
+
+if TYPE_CHECKING:
+    from lightning_map.geometry import Geometry
+
+_LOWEST_SCORE = -10
+
+
+@dataclass(frozen=True)
+class GroupOf(Field):
+    """`is_group_of`, kept as `iscrowd`, which is its name in Open Images converted to COCO's format."""
+
+    def read(self, side: Side, other: Side) -> Column | None:
+        given = [side.column(key, (), self.default).bool() for key in ("is_group_of", self.key) if side.has(key)]
+        return given[0] | given[-1].to(given[0].device) if given else None
+
+
+class VerifiedLabels(Exclusion):
+    """A detection counts only where its class has a box or an image label, of either sign."""
+
+    fields = (
+        GroupOf("iscrowd", of="target", default=0),
+        LabelList("pos_category_ids"),
+        LabelList("neg_category_ids"),
+        Presence("lists_positives", subject="pos_category_ids"),
+        Presence("lists_negatives", subject="neg_category_ids"),
+    )
+
+    def dropped_detections(self, instances: Instances, geometry: "Geometry") -> Tensor:
+        has_lists = instances.image_fields["lists_positives"].bool() | instances.image_fields["lists_negatives"].bool()
+        instances.count_later("unverified", ~has_lists)
+        ancestors = geometry.protocol.ancestors or ()
+        kinds = (
+            instances.detections,
+            instances.ground_truth,
+            with_relatives(instances.listed("pos_category_ids"), ancestors)[0],
+            with_relatives(instances.listed("neg_category_ids"), tuple(pair[::-1] for pair in ancestors))[0],
+        )
+        bound, (found, *verified) = pair_keys([(kind.image, kind.label) for kind in kinds], instances.image_count)
+        return ~is_among(found, verified, bound) | geometry.is_empty() | _is_too_low(instances.detections.score)
+
+
+def _is_too_low(score: Tensor) -> Tensor:
+    """A NaN score, which is -inf by now, stays a false positive."""
+    return (score <= _LOWEST_SCORE) & score.isfinite()
+
+
+OPEN_IMAGES = Protocol(
+    "openimages",
+    shapes=("xyxy", "xywh", "cxcywh", "segm"),
+    iou_thresholds=(0.5,),
+    interpolation=INTERPOLATIONS["all-point"],
+    area_ranges=(ANY_SIZE, *SIZES),
+    max_detections=(10_000,),
+    second_choice=False,
+    tie="first",
+    crowds="group",
+    exclusions=(VerifiedLabels(),),
+    ancestors=(),
+)
