@@ -1,7 +1,7 @@
 """Choices and defaults that the command line's help shares with the library. This imports nothing, so help is quick."""
 
-IOU_TYPES = ("bbox", "segm", "keypoints")
-PREDICTION_FORMATS = ("coco", "yolo", "voc", "dota", "text", "csv")
+IOU_TYPES = ("bbox", "segm", "boundary", "keypoints")
+PREDICTION_FORMATS = ("coco", "yolo", "voc", "dota", "text", "csv", "activitynet")
 FORMATS = (*PREDICTION_FORMATS, "cvat", "labelme")
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 JOINS = ("id", "name")

@@ -53,8 +53,10 @@ def _demand(text: str) -> dict[str, float]:
     name, _, value = text.partition("=")
     name = name.replace("-", "_")
     try:
-        if name in ("precision", "recall", "false_positives_per_image"):
-            return {name: _fraction(value) if name in ("precision", "recall") else float(value)}
+        if name in ("precision", "recall"):
+            return {name: _fraction(value)}
+        if name == "false_positives_per_image" and float(value) >= 0:
+            return {name: float(value)}
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be like precision=0.9, recall=0.8 or false-positives-per-image=1: {text!r}")
@@ -81,12 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "truth",
         metavar="TRUTH",
-        help="COCO or LVIS JSON, a data.yaml, a CSV, CVAT XML, or a folder of YOLO, VOC, LabelMe, DOTA or text labels",
+        help="COCO, LVIS or ActivityNet JSON, a data.yaml, a CSV such as Open Images', CVAT XML, or a folder of YOLO, "
+        "VOC, LabelMe, DOTA or text labels",
     )
     add(
         "predictions",
         metavar="PREDICTIONS",
-        help="COCO results, a CSV, or a folder of YOLO, text, VOC devkit or DOTA results",
+        help="COCO or ActivityNet results, a CSV, or a folder of YOLO, text, VOC devkit or DOTA results",
     )
     add("--version", action="version", version=f"%(prog)s {__version__}")
 
@@ -94,7 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--protocol",
         metavar="NAME",
-        help="coco (default; lvis for an LVIS file), voc07, voc12, yolov5, ultralytics, lvis, dota",
+        help="coco, voc07, voc12, yolov5, ultralytics, lvis, lvis-fixed, dota, openimages, activitynet "
+        "(default: coco, but LVIS, Open Images and ActivityNet files choose their own)",
     )
     add("--iou-type", nargs="+", choices=IOU_TYPES, metavar="TYPE", help="any of %(choices)s (default: bbox)")
     add("--iou-thresholds", nargs="+", type=_fraction, metavar="IOU", help="in place of the protocol's")
@@ -110,9 +114,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--prediction-box-format", choices=BOX_FORMATS, help="of the predictions alone, in plain text or COCO JSON")
     add("--join-by", choices=JOINS, help="whether the predictions' image ids are ids or file names, where both fit")
     add("--yolo-task", choices=YOLO_TASKS, help="what YOLO lines hold, where their numbers do not tell")
-    add("--split", help="of a data.yaml: val (default), test or train")
-    add("--names", metavar="FILE", help="the class list, as lines or YAML, for files that have only numbers")
+    add("--split", help="of a data.yaml (default: val), or an ActivityNet subset (default: that of the predictions)")
+    add("--names", metavar="FILE", help="the class list, as lines or YAML, or Open Images' class descriptions")
     add("--prediction-names", metavar="FILE", help="the model's own class list; classes are then joined by name")
+    add("--class-hierarchy", metavar="FILE", help="Open Images' JSON: a box also counts for its class's ancestors")
+    add("--image-labels", metavar="FILE", help="Open Images' CSV of the classes that were verified in each image")
     add("--images", metavar="DIR", help="the images, whose sizes turn normalised boxes into pixels")
     add("--image-list", metavar="FILE", help="evaluate only these images: a name or an id on each line")
 

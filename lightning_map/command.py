@@ -69,6 +69,8 @@ class Command:
         self.run = SavedRun(
             request.truth, [request.predictions, *baselines], limit_advice=ON_THE_COMMAND_LINE, **options
         )
+        if request.gallery and next(iter(self.run.loaded.settings.geometries.values())).drawn_as is None:
+            raise ValueError(f"--gallery draws on images, and the shapes of {request.truth} cannot be drawn")
         if request.gallery and Path(request.gallery).resolve() in map(
             Path.resolve, self.run.loaded.image_paths.values()
         ):
@@ -216,7 +218,7 @@ def _check_outputs(request: Request, options: dict[str, Any]) -> None:
         raise ValueError("--json and --csv cannot both go to standard output; give one of them a file")
     if request.label is not None and not request.confidence_for:
         raise ValueError("--label names the class for --confidence-for, which is not given")
-    lists = (options.get(name) for name in ("tags", "names", "prediction_names", "image_list"))
+    lists = map(options.get, ("tags", "names", "prediction_names", "image_list", "class_hierarchy", "image_labels"))
     inputs = filter(None, (request.truth, request.predictions, request.compare, *lists))
     taken = dict.fromkeys((Path(path).resolve() for path in inputs), "an input")
     to_be_made = [Path(request.plots).resolve(), *Path(request.plots).resolve().parents] if request.plots else []

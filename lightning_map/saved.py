@@ -14,6 +14,7 @@ from lightning_map.choices import CONFIDENCE
 from lightning_map.distributed.shards import Job
 from lightning_map.engine.pipeline import Evaluation, evaluate
 from lightning_map.files.classes import Evidence
+from lightning_map.files.fitting import refuse_3d
 from lightning_map.files.loading import Loaded, load
 from lightning_map.files.options import AnyPath, FileOptions
 from lightning_map.files.pictures import NOMINAL_SIDE
@@ -32,19 +33,23 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
     """The report that a validation loop would give for these files. Bad input raises `ValueError`.
 
     Args:
-        truth: COCO or LVIS JSON, a YOLO `data.yaml`, a CSV table, CVAT XML, or a folder of YOLO, VOC XML, LabelMe,
-            DOTA or plain text labels.
-        predictions: COCO results JSON, a CSV table, or a folder of YOLO, plain text, VOC devkit or DOTA results.
+        truth: COCO, LVIS or ActivityNet JSON, a YOLO `data.yaml`, a CSV table such as Open Images', CVAT XML, or a
+            folder of YOLO, VOC XML, LabelMe, DOTA or plain text labels.
+        predictions: COCO or ActivityNet results, a CSV table, or a folder of YOLO, plain text, VOC devkit or DOTA
+            results.
         options: Any of these, and `MeanAveragePrecision`'s `protocol`, `iou_type`, `iou_thresholds` and the like.
 
-            - `truth_format`, `prediction_format`: `"coco"`, `"yolo"`, `"voc"`, `"dota"`, `"text"` or `"csv"`, and for
-              ground truth `"cvat"` or `"labelme"`, where the path does not tell.
+            - `truth_format`, `prediction_format`: `"coco"`, `"yolo"`, `"voc"`, `"dota"`, `"text"`, `"csv"` or
+              `"activitynet"`, and for ground truth `"cvat"` or `"labelme"`, where the path does not tell.
             - `box_format`: of plain text; by default `"xyxy"`, or `"cxcywh"` if it is normalised.
             - `prediction_box_format`: of the predictions alone, in plain text or COCO JSON.
             - `join_by`: `"id"` or `"name"`, where the predictions' image ids could be either.
             - `yolo_task`: `"detect"`, `"segment"`, `"pose"` or `"obb"`, where YOLO lines do not tell.
-            - `split`: of a `data.yaml`; `"val"` by default.
+            - `split`: of a `data.yaml`, `"val"` by default; or an ActivityNet subset, by default the predictions'.
             - `names`: a class list for files that have only numbers. `prediction_names`: the predictions' own.
+              `names` may also be Open Images' class descriptions.
+            - `class_hierarchy`: Open Images' JSON file, or a mapping as for the metric. `image_labels`: its CSV file
+              of verified labels.
             - `images`: a folder of the images, for their sizes.
             - `image_list`: a file that names the images to evaluate, one on each line.
             - `tags`: a CSV table of the images' tags, for `Report.slices`. The fields of COCO images are tags too.
@@ -77,6 +82,7 @@ class SavedRun:
         tags: AnyPath | None = None,
         **options: Any,
     ) -> None:
+        refuse_3d(options.get("protocol"))
         self.device = _usable(device)
         self.limit_advice = limit_advice
         reading = FileOptions(

@@ -1,11 +1,14 @@
+import json
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
-from lightning_map.adapters import from_detr, from_yolo
+from lightning_map.adapters import from_detr, from_nuscenes, from_yolo
 from lightning_map.functional import mean_average_precision
+from lightning_map.protocols.nuscenes import CLASSES
 
 ORIGINAL_SIZES = [(480, 640), (300, 200)]
 
@@ -213,3 +216,87 @@ def test_detr_labels_of_a_padded_batch(transformers):
     for truth in from_detr(detr_outputs(), batch["labels"], pixel_mask=batch["pixel_mask"])[1]:
         assert truth["boxes"][0].tolist() == pytest.approx([20, 30, 120, 90], abs=1e-3)
         assert float(truth["area"]) == pytest.approx(5000)
+
+
+def record(**changes):
+    """A car that heads along +y. Its quaternion does not have length 1."""
+    box = {"translation": [1, 2, 3], "size": [2, 5, 1.5], "rotation": [2, 0, 0, 2]}
+    described = {"velocity": [3, 4], "detection_name": "car", "attribute_name": "vehicle.parked"}
+    return box | described | {"detection_score": 0.1} | changes
+
+
+def test_nuscenes_results_in_each_form():
+    records = [record(), record(detection_name="barrier", attribute_name="", velocity=None)]
+    for results in ({"meta": {}, "results": {"a": records, "b": []}}, {"a": records, "b": []}, [records, []]):
+        first, empty = from_nuscenes(results)
+        assert first["boxes"].tolist() == [[1, 2, 3, 5, 2, 1.5, math.pi / 2]] * 2
+        assert first["scores"].tolist() == [0.1, 0.1]
+        assert first["labels"].tolist() == [CLASSES.index("car"), CLASSES.index("barrier")]
+        assert first["attributes"].tolist() == [6, -1]
+        assert first["velocities"].nan_to_num(-9).tolist() == [[3, 4], [-9, -9]]
+        assert (empty["boxes"].shape, empty["velocities"].shape) == ((0, 7), (0, 2))
+
+
+def test_nuscenes_yaw_is_the_heading_of_a_tilted_box():
+    # A turn of 0.4 about z, after a roll of 1 about the box's own length.
+    (a, b), (c, d) = ((math.cos(angle / 2), math.sin(angle / 2)) for angle in (0.4, 1))
+    (image,) = from_nuscenes([[record(rotation=[a * c, a * d, b * d, b * c])]])
+    assert float(image["boxes"][0, 6]) == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("class_names", [["bus", "car"], {1: "car"}, {"car": 1}])
+def test_nuscenes_labels_follow_the_class_names(class_names):
+    assert from_nuscenes([[record()]], class_names=class_names)[0]["labels"].tolist() == [1]
+
+
+def test_nuscenes_targets_are_lined_up_with_the_results():
+    annotations = {"a": [record(num_pts=0, velocity=[None, None]), record(num_pts=-1), record()], "b": []}
+    ego, racks = {"a": [1, 1, 0], "b": [2, 2, 0], "c": [3, 3, 0]}, {"a": [record()]}
+    _, (b, a) = from_nuscenes({"b": [], "a": []}, annotations, ego_translation=ego, bicycle_racks=racks)
+    assert (a["image_id"], a["ego_position"].tolist(), b["ego_position"].tolist()) == ("a", [1, 1, 0], [2, 2, 0])
+    assert a["num_points"].tolist() == [0, 1, 1]
+    assert a["velocities"].isnan().all(1).tolist() == [True, False, False]
+    assert (a["bicycle_racks"].tolist(), b["bicycle_racks"].shape) == (a["boxes"][:1].tolist(), (0, 7))
+    assert from_nuscenes([[record(sample_token="a")]], [[]])[1][0]["image_id"] == "a"
+
+
+def test_nuscenes_world_coordinates_need_the_ego_position():
+    with pytest.warns(UserWarning, match="pass each sample's `ego_translation`"):
+        from_nuscenes([[]], [[record(translation=[600, 1600, 0])]])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"results": "results.json"}, "`results` must be a mapping from sample tokens, or a list"),
+        ({"results": [record()]}, r"results\[0\] must be the list of one sample's records"),
+        ({"results": [[record(), 7]]}, r"results\[0\]\[1\] must be a mapping"),
+        ({"results": {"a": [record(), {"size": [1, 1, 1]}]}}, r"results\['a'\]\[1\]: 'translation' is missing"),
+        ({"results": [[record(size=[1, 1]), record(size=[1] * 4)]]}, r"\[0\]\[0\]: 'size' must be 3 numbers"),
+        ({"results": [[record(rotation=0.5)]]}, "'rotation' must be 4 numbers"),
+        ({"results": [[record(detection_score="high")]]}, "'detection_score' must be a number"),
+        ({"results": [[record(detection_name="vehicle.car")]]}, "'detection_name' must be one of .*'vehicle.car'"),
+        ({"results": [[record(attribute_name="parked")]]}, "'attribute_name' must be one of"),
+        ({"results": {"a": []}, "annotations": {"b": []}}, "`annotations` lacks 1 sample"),
+        ({"results": {"a": []}, "annotations": {"a": [], "b": []}}, "`results` lacks the sample 'b'"),
+        ({"results": [[]], "annotations": [[], []]}, "`annotations` has 2 samples, but `results` has 1"),
+        ({"results": [[]], "annotations": {"a": []}}, "give both by token, or both as lists"),
+        ({"results": {"a": []}, "annotations": [[record(sample_token="b")]]}, "is of the sample 'b'"),
+        ({"results": [[]], "annotations": [[]], "ego_translation": [[1, 2]]}, r"ego_translation\[0\] must be 3"),
+        ({"results": [[]], "ego_translation": [[1, 2, 3]]}, "give the `annotations` too"),
+    ],
+)
+def test_nuscenes_errors(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        from_nuscenes(**arguments)
+
+
+@pytest.mark.parametrize("name", ["nuscenes-sim", "nuscenes-mini"])
+def test_nuscenes_reference_figures(data, name):
+    results, truth, expected = (
+        json.loads((data / name / f"{own}.json").read_text()) for own in ("results", "gt", "expected")
+    )
+    figures = mean_average_precision(*from_nuscenes(results, **truth), protocol="nuscenes", class_names=CLASSES)
+    errors = dict(zip(("mate", "mase", "maoe", "mave", "maae"), expected["tp_errors"].values()))
+    for key, value in {"map": expected["mean_ap"], "nds": expected["nd_score"], **errors}.items():
+        assert float(figures[key]) == pytest.approx(value, abs=1e-6)

@@ -25,7 +25,7 @@ class ImageInfo:
     fields: dict[str, Any] = field(default_factory=dict)
     #: The path of the image or of its label file, as far as it is given.
     file: str | None = None
-    #: Its entry in a COCO file.
+    #: Its entry in a COCO file, or a video's in ActivityNet's.
     entry: dict[str, Any] | None = None
     #: Whether the protocol leaves it out, and its predictions with it.
     is_skipped: bool = False
@@ -46,7 +46,7 @@ class Annotations:
     #: `[n]` class numbers, and the names of those that have one.
     label: np.ndarray
     names: dict[int, str]
-    #: `[n, 4]` `xywh` or `[n, 8]` corners, float64. NaN where a record has no box.
+    #: `[n, 4]` `xywh`, `[n, 8]` corners or `[n, 2]` segments in time, float64. NaN where a record has no box.
     boxes: np.ndarray
     #: Where an object is written, such as "labels/7.txt, line 3".
     locate: Callable[[int], str]
@@ -75,8 +75,14 @@ class Annotations:
     has_found_names: bool = False
     #: Whether `names` holds just numbers, as the file says only how many classes there are.
     has_only_class_count: bool = False
+    #: The protocol that the format of the ground truth stands for, if any.
+    protocol: str | None = None
     is_yolo: bool = False
     keypoint_count: int | None = None
+
+    @property
+    def has_segments(self) -> bool:
+        return bool(self.boxes.shape[1] == 2)
 
     def keep(self, is_kept: np.ndarray) -> None:
         """Drop the other objects."""

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
@@ -16,13 +17,13 @@ import numpy as np
 from lightning_map.files.annotations import Annotations, ImageInfo, refuse, to_xywh
 from lightning_map.files.disk import read_text, steps_of_reading, suffix_of
 from lightning_map.files.formats import refuse_foreign_json, refuse_format
+from lightning_map.files.json_text import NOT_FINITE, decode, line_at
 from lightning_map.inputs.fields import Field, Layout
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _CLASS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _Box = tuple[float, float, float, float]
 _Corners = tuple[float, float, float, float, float, float, float, float]
-_NOT_FINITE = re.compile(r"(?:NaN|Infinity|-Infinity)(?=\s*[,\]}])")
 _NO_BOX = (math.nan,) * 4
 
 
@@ -78,7 +79,7 @@ def _read(path: Path, is_truth: bool, wanted: dict[str, Field], step: Callable[[
         "File",
         [("images", list[dict[str, Any]]), ("annotations", list[record], []), ("categories", list[_Category], [])],  # type: ignore[valid-type]
     )
-    content = _decode(path, data, list[record] if is_list else whole)  # type: ignore[valid-type]
+    content = decode(path, data, list[record] if is_list else whole, partial(_locate_invalid, path))  # type: ignore[valid-type]
     records = content if is_list else content.annotations
     step()
 
@@ -86,7 +87,7 @@ def _read(path: Path, is_truth: bool, wanted: dict[str, Field], step: Callable[[
         return np.fromiter(map(attrgetter(name), records), dtype, len(records))
 
     def locate(index: int) -> str:
-        return _locate(path, _NOT_FINITE.sub("null", _read_json(path)).encode(), index)
+        return _locate(path, NOT_FINITE.sub("null", _read_json(path)).encode(), index)
 
     position: defaultdict[int | str, int] = defaultdict(count().__next__)
     image = np.fromiter(map(position.__getitem__, map(attrgetter("image_id"), records)), np.int64, len(records))
@@ -122,6 +123,7 @@ def _read(path: Path, is_truth: bool, wanted: dict[str, Field], step: Callable[[
         },
     )
     if is_truth:
+        annotations.protocol = "lvis" if any("neg_category_ids" in info.fields for info in images) else None
         annotations.columns["area"] = np.nan_to_num(column("area", np.float64))
         annotations.columns |= {"iscrowd": column("iscrowd", bool), "difficult": column("ignore", bool)}
     else:
@@ -190,24 +192,11 @@ def _stem(file_name: str | None) -> str | None:
     return PureWindowsPath(file_name).stem if file_name else None  # which splits at both kinds of slash
 
 
-def _decode(path: Path, text: str, expected: Any, had_nan: bool = False) -> Any:
-    try:
-        return msgspec.json.decode(text, type=expected, strict=False)
-    except msgspec.ValidationError as error:
-        if "missing required field `images`" in str(error):
-            refuse_format(path, "has no 'images', so it is not a COCO file; for LabelMe files, name their folder")
-        record = re.search(r"`\$(?:\.annotations)?\[(\d+)\]", str(error))
-        problem = (
-            f"has NaN or Infinity where a number is needed: {error}" if had_nan and "null" in str(error) else error
-        )
-        refuse(_locate(path, text.encode(), int(record[1])) if record else path, str(problem))
-    except msgspec.DecodeError as error:
-        if not had_nan and _NOT_FINITE.search(text):  # JSON has no such values, but Python writes them
-            return _decode(path, _NOT_FINITE.sub("null", text), expected, had_nan=True)
-        byte, data = re.search(r"byte (\d+)", str(error)), text.encode()
-        refuse(f"{path}, line {_line_at(data, int(byte[1]) if byte else len(data))}", str(error))
-    except RecursionError:
-        refuse(path, "is nested more deeply than the limit of about 1,000 levels")
+def _locate_invalid(path: Path, text: str, complaint: str) -> object:
+    if "missing required field `images`" in complaint:
+        refuse_format(path, "has no 'images', so it is not a COCO file; for LabelMe files, name their folder")
+    record = re.search(r"`\$(?:\.annotations)?\[(\d+)\]", complaint)
+    return _locate(path, text.encode(), int(record[1])) if record else path
 
 
 def _locate(path: Path, data: bytes, index: int) -> str:
@@ -216,8 +205,4 @@ def _locate(path: Path, data: bytes, index: int) -> str:
     except (msgspec.DecodeError, RecursionError):
         return f"{path}, record {index + 1}"
     record = (content if isinstance(content, list) else content.annotations)[index]
-    return f"{path}, line {_line_at(data, data.find(bytes(record)))}, record {index + 1}"
-
-
-def _line_at(data: bytes, offset: int) -> int:
-    return data.count(b"\n", 0, offset) + 1
+    return f"{path}, line {line_at(data, data.find(bytes(record)))}, record {index + 1}"

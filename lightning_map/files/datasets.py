@@ -8,14 +8,20 @@ from typing import Any
 import yaml
 
 from lightning_map.files.annotations import IMAGE_SUFFIXES, refuse
+from lightning_map.files.descriptions import read_descriptions
 from lightning_map.files.disk import files_in, read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_SPLIT_KEYS = {"val": ("val", "validation", "valid")}
+_SPLITS = (("val", "validation", "valid"), ("test", "testing"), ("train", "training"))
 
 
 def is_config(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in YAML_SUFFIXES
+
+
+def spellings_of_split(split: str) -> tuple[str, ...]:
+    """The given one first."""
+    return (split, *next((spellings for spellings in _SPLITS if split in spellings), ()))
 
 
 def keypoint_count(path: Path) -> int | None:
@@ -32,7 +38,9 @@ def numbers_as_names(path: Path) -> dict[int, str]:
 
 
 def read_names(path: Path) -> dict[int, str]:
-    """A class list: a name on each line, or the `names` of a YAML file."""
+    """A class list: a name on each line, the `names` of a YAML file, or the ids of Open Images' descriptions."""
+    if descriptions := read_descriptions(path):
+        return dict(enumerate(descriptions))
     if path.suffix.lower() not in YAML_SUFFIXES:
         return dict(enumerate(filter(None, map(str.strip, read_text(path).splitlines()))))
     names = _read_yaml(path).get("names", [])
@@ -55,10 +63,10 @@ def find_names(folder: Path) -> dict[int, str]:
     return {}
 
 
-def split_files(path: Path, split: str) -> tuple[list[Path], list[Path]]:
+def split_files(path: Path, split: str | None) -> tuple[list[Path], list[Path]]:
     """The label files and the image files of one split of a YOLO `data.yaml`."""
-    config = _read_yaml(path)
-    entries = next(filter(None, map(config.get, _SPLIT_KEYS.get(split, (split,)))), None)
+    config, split = _read_yaml(path), split or "val"
+    entries = next(filter(None, map(config.get, spellings_of_split(split))), None)
     root = str(config.get("path", "")).replace("\\", "/")
     entries = [entries] if isinstance(entries, str) else entries
     if not (entries and isinstance(entries, list) and all(entry and isinstance(entry, str) for entry in entries)):
@@ -106,12 +114,12 @@ def _listed_images(image_list: Path, config_folder: Path) -> list[Path]:
     return [locate(line) for line in lines if Path(line).name]
 
 
-def other_splits(path: Path, split: str) -> dict[str, set[str]]:
+def other_splits(path: Path, split: str | None) -> dict[str, set[str]]:
     """The names of the images in each other split that can be read."""
     stems = {}
     for other in ("val", "test", "train"):
         with suppress(ValueError, OSError):
-            if other != split:
+            if other not in spellings_of_split(split or "val"):
                 stems[other] = {file.stem for files in split_files(path, other) for file in files}
     return stems
 

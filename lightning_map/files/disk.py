@@ -23,7 +23,7 @@ MAX_GZIP_RATIO = 200
 # Of text that has no byte-order mark; XML declares its own. A fixed list reads a name alike in every small file.
 _ENCODINGS = ["utf-8", locale.getpreferredencoding(False), "windows-1252"]
 _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE)
-_BLOCK, _LONG_READ = 16 << 20, 32 << 20
+_START, _BLOCK, _LONG_READ = 1 << 18, 16 << 20, 32 << 20
 
 
 def suffix_of(path: Path) -> str:
@@ -32,24 +32,27 @@ def suffix_of(path: Path) -> str:
     return Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, only_start: bool = False) -> str:
+    """With `only_start`, enough of it to tell its format."""
     suffix = suffix_of(path)
-    data = _read_bytes(path, MAX_BYTES.get(suffix, MAX_TEXT_BYTES))
+    data = _read_bytes(path, MAX_BYTES.get(suffix, MAX_TEXT_BYTES), only_start)
     if data in _EMPTY:
         return ""
     return UnicodeDammit(data, user_encodings=[] if suffix == ".xml" else _ENCODINGS).unicode_markup or ""
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def _read_bytes(path: Path, limit: int, only_start: bool) -> bytes:
     size = os.stat(path).st_size
     if size > limit:
         refuse(path, f"has {size:,} bytes, and the limit for such a file is {limit:,}")
     if not path.name.lower().endswith(".gz"):
         with open(path, "rb", buffering=0) as whole:
-            return whole.readall()
+            return whole.read(_START) if only_start else whole.readall()
     limit, blocks = min(limit, max(_BLOCK, MAX_GZIP_RATIO * size)), []
     try:
         with gzip.open(path) as file:
+            if only_start:
+                return file.read(_START)
             while block := file.read(_BLOCK):
                 blocks.append(block)
                 if file.tell() > limit:

@@ -7,7 +7,7 @@ from lightning_map.files.annotations import refuse
 
 _READ = (
     "The formats that are read are COCO and LVIS JSON, YOLO text and data.yaml, Pascal VOC, CVAT XML, LabelMe, DOTA, "
-    "CSV with a header, and plain text"
+    "ActivityNet JSON, CSV with a header, and plain text"
 )
 _NUMBER = r"[-+\d.eE]+"
 _BY_LINE = {
@@ -37,6 +37,8 @@ def refuse_foreign_line(where: object, line: str) -> None:
 
 def refuse_foreign_json(where: object, text: str) -> None:
     start = text[:20_000]
+    if '"sample_token"' in start and '"detection_name"' in start:
+        refuse(where, "has nuScenes' records, which are evaluated in Python, through `adapters.from_nuscenes`")
     for name, keys in _BY_KEYS.items():
         if '"image_id"' not in start and all(f'"{key}"' in start for key in keys):
             refuse_format(where, f"looks like {name}, a format that is not read")

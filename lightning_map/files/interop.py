@@ -48,7 +48,7 @@ def as_mappings(loaded: Loaded) -> tuple[_Images, _Images]:
 
 def write_coco(state: State, settings: Settings, name: AnyPath) -> None:
     if settings.box_format not in Boxes.widths:
-        raise ValueError("COCO files cannot hold rotated boxes")
+        raise ValueError(f"COCO files cannot hold rotated boxes, 3D boxes or segments, got {settings.box_format!r}")
     instances, ids = Instances(state, CPU), state.image_ids().tolist()
     ids = ids if len(set(ids)) == instances.image_count else list(range(instances.image_count))
     images = [{"id": image_id} for image_id in ids]

@@ -37,20 +37,11 @@ class Lines:
         """`[n, columns]`, if every line is just that many numbers."""
         if not self.texts:
             return np.empty((0, columns))
-        import pyarrow  # slow to import, but it parses seven times as fast as NumPy
-        from pyarrow import csv
-
-        names = list(map(str, range(columns)))
-        try:
-            table = csv.read_csv(
-                pyarrow.py_buffer("\n".join(self.texts).encode()),
-                csv.ReadOptions(column_names=names),
-                csv.ParseOptions(delimiter=" ", quote_char=False),
-                csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.float64()), null_values=[]),
-            )
-            return np.column_stack([np.concatenate(list(map(np.from_dlpack, own.chunks))) for own in table.columns])
-        except pyarrow.ArrowInvalid:  # perhaps only other spacing than one blank between numbers
-            pass
+        first = self.texts[0].split()
+        if len(first) != columns:
+            return None
+        if self.texts[0] == " ".join(first) and (numbers := _singly_spaced(self.texts, columns)) is not None:
+            return numbers
         try:
             numbers = np.loadtxt(self.texts, comments=None, ndmin=2)
         except ValueError:
@@ -85,6 +76,24 @@ class Lines:
         except ValueError:
             is_good = (len(row) == columns and all(map(is_number, row)) for row in rows)
             self.refuse(next(index for index, good in enumerate(is_good) if not good), f"expected {expected}")
+
+
+def _singly_spaced(texts: list[str], columns: int) -> np.ndarray | None:
+    """`[n, columns]`, if every line is that many numbers with one blank between them."""
+    import pyarrow  # slow to import, but it parses seven times as fast as NumPy
+    from pyarrow import csv
+
+    names = list(map(str, range(columns)))
+    try:
+        table = csv.read_csv(
+            pyarrow.py_buffer("\n".join(texts).encode()),
+            csv.ReadOptions(column_names=names),
+            csv.ParseOptions(delimiter=" ", quote_char=False),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.float64()), null_values=[]),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    return np.column_stack([np.concatenate(list(map(np.from_dlpack, own.chunks))) for own in table.columns])
 
 
 def is_number(word: str) -> bool:

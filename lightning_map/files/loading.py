@@ -10,10 +10,14 @@ import numpy as np
 import torch
 
 from lightning_map.files import datasets
+from lightning_map.files.activitynet import keep_subset, warn_of_other_videos
 from lightning_map.files.annotations import Annotations, ImageInfo, envelopes, refuse
 from lightning_map.files.classes import Evidence, join_classes, warn_of_misspelt_classes
 from lightning_map.files.cleaning import check_ground_truth, load_as_yolo_does
+from lightning_map.files.descriptions import describe_classes
+from lightning_map.files.fitting import SEGMENTS, fit_settings, rules_of
 from lightning_map.files.images import distinct_names, has_integer_ids, join_images
+from lightning_map.files.open_images import OpenImages
 from lightning_map.files.options import AnyPath, FileOptions
 from lightning_map.files.pictures import ImageFiles, scale_to_pixels
 from lightning_map.files.readings import settle_box_formats
@@ -60,13 +64,18 @@ def load(
     witness: Witness,
     by_file: bool,
 ) -> Loaded:
-    """The returned settings add what the files say. With `by_file`, an LVIS file chooses its own protocol."""
-    rules = next(iter(settings.scoring.protocols.values()))
+    """The returned settings add what the files say. With `by_file`, the ground truth chooses the protocol."""
     try:
-        if rules.arithmetic == "yolo":
+        if rules_of(settings).arithmetic == "yolo":
             settings = _with_yolo_sigmas(settings, Path(truth))
         ground_truth = read_ground_truth(Path(truth), options, settings.layout)
+        settings = fit_settings(settings, ground_truth, options, by_file)
+        rules, open_images = rules_of(settings), OpenImages(ground_truth, options)
         sides = [read_predictions(Path(path), options, settings.layout, ground_truth) for path in predictions]
+        renamed = describe_classes([ground_truth, *sides], Path(options.names)) if options.names else {}
+        if ground_truth.has_segments:
+            keep_subset(ground_truth, sides[0], options.split)
+            options = replace(options, join_by=options.join_by or "id")  # YouTube's ids may differ only in case
         if rules.arithmetic == "yolo" and ground_truth.is_yolo:
             load_as_yolo_does(ground_truth, rules.name)
         check_ground_truth(ground_truth, settings.layout.target["boxes"].default is None)
@@ -78,8 +87,8 @@ def load(
 
     for side in sides if settings.layout.preds["boxes"].default is None else []:
         settle_box_formats(ground_truth, side, side is sides[0] and options.prediction_box_format is None)
-    if by_file and any("neg_category_ids" in image.fields for image in images):
-        settings = replace(settings, protocol="lvis")
+    for side in sides if ground_truth.has_segments else []:
+        warn_of_other_videos(side, images)
     settings = replace(settings, box_format=_agree_on_shape(ground_truth, sides))
     if not in_pixels:
         if rules.arithmetic == "voc":
@@ -93,10 +102,12 @@ def load(
         evidence = Evidence() if side.spells_classes else witness(*_sample(ground_truth, side, images, settings))
         join_classes(ground_truth, side, evidence, is_stated=options.prediction_names is not None)
     settings = replace(settings, class_names=ground_truth.names | settings.scoring.class_names)
+    parents, lists = open_images.by_label(images, renamed, settings.layout)
+    settings = replace(settings, class_hierarchy=parents)
     if settings.scoring.class_frequencies is not None and settings.class_frequencies is None:
         settings = replace(settings, class_frequencies=ground_truth.frequencies)
     ids = as_array([image.id or 0 for image in images] if has_integer_ids(images) else [*distinct_names(images)])
-    states = [_state(ground_truth, side, images, settings.layout) for side in sides]
+    states = [_state(ground_truth, side, images, settings.layout, lists) for side in sides]
     return Loaded(settings, ids, states, images, image_files, in_pixels)
 
 
@@ -128,6 +139,8 @@ def _join_or_suggest_split(
 
 def _agree_on_shape(ground_truth: Annotations, sides: list[Annotations]) -> str:
     """Give all sides the predictions' kind of box, and return its format."""
+    if ground_truth.has_segments:
+        return SEGMENTS
     widths = {side.boxes.shape[1] for side in sides if len(side.boxes)} or {ground_truth.boxes.shape[1]}
     for side in (ground_truth, *sides):
         if side.boxes.shape[1] == 4 and 8 in widths:
@@ -149,7 +162,7 @@ def _sample(
     plain = Settings(
         settings.box_format, next(iter(settings.geometries.values())), keypoint_sigmas=settings.keypoint_sigmas
     )
-    return _state(ground_truth, side, images, plain.layout, (found, true)), plain
+    return _state(ground_truth, side, images, plain.layout, {}, (found, true)), plain
 
 
 def _state(
@@ -157,9 +170,13 @@ def _state(
     side: Annotations,
     images: list[ImageInfo],
     layout: Layout,
+    image_fields: dict[str, Column],
     chosen: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> State:
-    """Of all objects in the evaluated images, or of the `chosen` predictions and ground truth."""
+    """Of all objects in the evaluated images, or of the `chosen` predictions and ground truth.
+
+    `image_fields` are columns that stand in for the `fields` of the images.
+    """
     sizes = [image.size for image in images]
 
     def rows_of(objects: Annotations, rows: np.ndarray) -> Rows:
@@ -173,7 +190,7 @@ def _state(
 
     found, true = chosen or (np.flatnonzero(side.image >= 0), np.flatnonzero(ground_truth.image >= 0))
     target, preds = rows_of(ground_truth, true), rows_of(side, found)
-    described: dict[str, Column] = {}
+    described = dict(image_fields)
     if "masks" in layout.target:
         described["mask_sizes"] = on_host([size or (0, 0) for size in sizes]).reshape(-1, 2)
     if unread := layout.image.keys() - described.keys():

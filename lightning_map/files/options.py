@@ -1,7 +1,9 @@
 """What the user says about the files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 from lightning_map.choices import BOX_FORMATS, FORMATS, JOINS, PREDICTION_FORMATS, YOLO_TASKS
 from lightning_map.settings import check_choice
@@ -16,7 +18,7 @@ class FileOptions:
     truth_format: str | None = None
     prediction_format: str | None = None
     box_format: str | None = None
-    split: str = "val"
+    split: str | None = None
     names: AnyPath | None = None
     prediction_names: AnyPath | None = None
     images: AnyPath | None = None
@@ -24,6 +26,8 @@ class FileOptions:
     prediction_box_format: str | None = None
     join_by: str | None = None
     yolo_task: str | None = None
+    class_hierarchy: AnyPath | Mapping[Any, Any] | None = None
+    image_labels: AnyPath | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (

@@ -1,9 +1,11 @@
 """Tell the format of a path, and read it."""
 
+import warnings
 from collections import Counter
 from pathlib import Path
 
 from lightning_map.files import datasets, text
+from lightning_map.files.activitynet import is_activitynet, read_activitynet
 from lightning_map.files.annotations import IMAGE_SUFFIXES, Annotations, ImageInfo, envelopes, refuse
 from lightning_map.files.box_tables import read_box_table
 from lightning_map.files.coco import read_coco
@@ -22,6 +24,10 @@ _SUFFIXES = {"voc": (".xml",), "cvat": (".xml",), "labelme": (".json",), None: (
 
 def read_ground_truth(path: Path, options: FileOptions, layout: Layout) -> Annotations:
     kind, hints = _file_kind(path, options.truth_format, layout), Hints(layout, options.yolo_task)
+    if kind == "activitynet":
+        return read_activitynet(path, True)
+    if options.split is not None and not datasets.is_config(path):
+        warnings.warn(f"The split is not used, as {path} is no data.yaml and no ActivityNet file.", stacklevel=2)
     if kind == "coco":
         ground_truth = read_coco(path, True, layout)
     elif kind == "csv":
@@ -37,6 +43,12 @@ def read_ground_truth(path: Path, options: FileOptions, layout: Layout) -> Annot
 
 def read_predictions(path: Path, options: FileOptions, layout: Layout, ground_truth: Annotations) -> Annotations:
     kind = _file_kind(path, options.prediction_format, layout)
+    if ground_truth.has_segments:
+        if kind not in ("activitynet", "coco"):  # any JSON file, as one without segments cannot be told
+            refuse(path, f"must be ActivityNet's JSON, as {ground_truth.path} has segments in time")
+        return read_activitynet(path, False)
+    if kind == "activitynet":
+        refuse(path, f"has ActivityNet's segments in time, but {ground_truth.path} has shapes in images")
     box_format = options.prediction_box_format or options.box_format
     if kind == "coco":
         predictions = read_coco(path, False, layout, options.prediction_box_format)
@@ -70,7 +82,8 @@ def _file_kind(path: Path, given: str | None, layout: Layout) -> str | None:
         refuse(path, "does not exist")
     if unknown := _needed_shapes(layout) - {"boxes", "masks", "keypoints"}:
         refuse(path, f"cannot give the field {unknown.pop()!r}, which the IoU type needs")
-    return given or (_BY_SUFFIX.get(suffix_of(path)) if path.is_file() else None)
+    kind = given or (_BY_SUFFIX.get(suffix_of(path)) if path.is_file() else None)
+    return "activitynet" if kind == "coco" and not given and is_activitynet(read_text(path, only_start=True)) else kind
 
 
 def _needed_shapes(layout: Layout) -> set[str]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,8 @@ from lightning_map.files.lines import is_number
 from lightning_map.files.options import AnyPath
 
 _DELIMITERS, _MOST_TITLE_LINES = ",;\t|", 30
+# A submission has all of an image's boxes in one cell, so a line may be longer than either parser allows by default.
+_LONGEST_HEADER, _BLOCK_BYTES = 100_000, 8 << 20
 
 
 def read_table(path: AnyPath) -> dict[str, list[str]]:
@@ -42,7 +44,7 @@ class Table:
         try:
             rows = [
                 (
-                    [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+                    [cell.strip() for cell in next(_reader([line[:_LONGEST_HEADER]], delimiter))],
                     index,
                     delimiter,
                 )
@@ -64,7 +66,7 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, after its line number."""
-        reader = csv.reader(io.StringIO(self.body, newline=""), delimiter=self.delimiter, skipinitialspace=True)
+        reader = _reader(io.StringIO(self.body, newline=""), self.delimiter)
         width = len(self.header)
         try:
             for cells in reader:
@@ -76,6 +78,16 @@ class Table:
         except csv.Error as error:
             refuse(f"{self.path}, line {self.header_line + reader.line_num}", f"cannot be read as a table: {error}")
 
+    def find(self, names: tuple[str, ...], meaning: str = "") -> list[int]:
+        """The column with the first of the plain `names` that there is. One with a `meaning` must be there."""
+        header, where = plain_names(self.header), f"{self.path}, line {self.header_line}"
+        name = next((name for name in names if name in header), None)
+        if name is None and meaning:
+            refuse(where, f"has no column for {meaning}; its columns are {self.header}")
+        if name is not None and header.count(name) > 1:
+            refuse(where, f"has two columns called {self.header[header.index(name)]!r}")
+        return [] if name is None else [header.index(name)]
+
     def locate(self, index: int) -> str:
         return f"{self.path}, line {next(islice(self.rows(), index, None), (self.header_line,))[0]}"
 
@@ -84,17 +96,8 @@ class Table:
         and `[n, len(numbers)]`, with NaN for an empty cell."""
         import pyarrow  # slow to import
 
-        point = "," if self.delimiter != "," and self._has_decimal_commas(numbers) else "."
-        try:
-            table = self._parse(self.body, texts, numbers, point)
-        except pyarrow.ArrowInvalid:  # rows of uneven length, or spaces beside quotes
-            tidy = io.StringIO()
-            csv.writer(tidy, delimiter=self.delimiter).writerows(row for _, row in self.rows())
-            try:
-                table = self._parse(tidy.getvalue(), texts, numbers, point)
-            except pyarrow.ArrowInvalid as error:
-                self._refuse_number(numbers, point, str(error))
-        table = table.unify_dictionaries()
+        types = dict.fromkeys(texts, pyarrow.dictionary(pyarrow.int32(), pyarrow.string()))
+        table = self._read(types, numbers).unify_dictionaries()
         coded = [table[str(index)].combine_chunks() for index in texts]
         words: list[tuple[np.ndarray, list[str]]] = [
             (np.from_dlpack(own.indices), [word.strip() for word in own.dictionary.to_pylist()]) for own in coded
@@ -107,19 +110,40 @@ class Table:
             return [(codes[~is_empty], distinct) for codes, distinct in words], values[~is_empty]
         return words, values
 
+    def strings(self, columns: list[int]) -> Any:
+        """An Arrow table of those columns, as they are written."""
+        import pyarrow
+
+        return self._read(dict.fromkeys(columns, pyarrow.string()), [])
+
+    def _read(self, texts: dict[int, Any], numbers: list[int]) -> Any:
+        """An Arrow table, whose columns are called by their positions. `texts` has Arrow's type for each."""
+        import pyarrow
+
+        point = "," if self.delimiter != "," and self._has_decimal_commas(numbers) else "."
+        try:
+            return self._parse(self.body, texts, numbers, point)
+        except pyarrow.ArrowInvalid:  # rows of uneven length, or spaces beside quotes
+            tidy = io.StringIO()
+            csv.writer(tidy, delimiter=self.delimiter).writerows(row for _, row in self.rows())
+        try:
+            return self._parse(tidy.getvalue(), texts, numbers, point)
+        except pyarrow.ArrowInvalid as error:
+            self._refuse_number(numbers, point, str(error))
+
     def _has_decimal_commas(self, numbers: list[int]) -> bool:
         rows = csv.reader(self.body[:100_000].splitlines()[:500], delimiter=self.delimiter)
         return any("," in row[index] for row in rows for index in numbers if index < len(row))
 
-    def _parse(self, body: str, texts: list[int], numbers: list[int], point: str) -> Any:
+    def _parse(self, body: str, texts: dict[int, Any], numbers: list[int], point: str) -> Any:
         import pyarrow
         from pyarrow import csv as arrow_csv
 
-        types = {str(index): pyarrow.dictionary(pyarrow.int32(), pyarrow.string()) for index in texts}
+        types = {str(index): kind for index, kind in texts.items()}
         types |= {str(index): pyarrow.float64() for index in numbers}
         return arrow_csv.read_csv(
             pyarrow.py_buffer(body.encode() or b"\n"),
-            arrow_csv.ReadOptions(column_names=list(map(str, range(len(self.header))))),
+            arrow_csv.ReadOptions(column_names=list(map(str, range(len(self.header)))), block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values='"' in body),
             arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), decimal_point=point),
         )
@@ -132,6 +156,15 @@ class Table:
                     problem = f"{self.header[index]!r} must be a number such as 12{point}5, got {cell[:40]!r}"
                     refuse(f"{self.path}, line {line}", problem)
         refuse(self.path, f"cannot be read as a table: {otherwise}")
+
+
+def plain_names(header: list[str]) -> list[str]:
+    """In lower case, and with only their letters and digits."""
+    return [re.sub(r"[\W_]+", "", name).lower() for name in header]
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _floats(column: Any) -> np.ndarray:

@@ -38,7 +38,7 @@ def expected(**arguments):
     return filled(PREDS, TARGET, **arguments).report().scalars()
 
 
-def _objects(images):
+def objects_of(images):
     for stem, item in zip(STEMS, images):
         scores = item["scores"].tolist() if "scores" in item else [None] * len(item["labels"])
         yield stem, list(zip(item["labels"].tolist(), item["boxes"].tolist(), scores))
@@ -51,7 +51,7 @@ def write(path, text):
 
 
 def _per_image(folder, images, line):
-    for stem, objects in _objects(images):
+    for stem, objects in objects_of(images):
         if objects:
             rows = (" ".join(str(word) for word in line(*item) if word is not None) for item in objects)
             write(folder / f"{stem}.txt", "\n".join(rows) + "\n")
@@ -91,7 +91,7 @@ def per_class(folder, prefix):
     for label, name in enumerate(NAMES):
         rows = [
             [stem, score, *convert(box)]
-            for stem, objects in _objects(PREDS)
+            for stem, objects in objects_of(PREDS)
             for own, box, score in objects
             if own == label
         ]
@@ -100,7 +100,7 @@ def per_class(folder, prefix):
 
 
 def voc(folder):
-    for stem, objects in _objects(TARGET):
+    for stem, objects in objects_of(TARGET):
         lines = ['<?xml version="1.0"?>', f"<annotation><size><width>{WIDTH}</width><height>{HEIGHT}</height></size>"]
         for label, box, _ in objects:
             sides = "".join(f"<{side}>{value}</{side}>" for side, value in zip(("xmin", "ymin", "xmax", "ymax"), box))
@@ -130,7 +130,7 @@ def _records(images, image_id, category_ids):
     return [
         {"image_id": image_id(stem), "category_id": category_ids[label], "bbox": xywh(box)}
         | ({"score": score} if score else {})
-        for stem, objects in _objects(images)
+        for stem, objects in objects_of(images)
         for label, box, score in objects
     ]
 
@@ -146,7 +146,7 @@ def yolo_data_set(root, with_images=True):
 def table(path, images, header="image_path,xmin,ymin,xmax,ymax,label,score", convert=list):
     rows = [
         [f"{stem}.jpg", *convert(box), NAMES[label], *([score] if score else [])]
-        for stem, objects in _objects(images)
+        for stem, objects in objects_of(images)
         for label, box, score in objects
     ]
     return write(path, "\n".join(",".join(map(str, row)) for row in [header.split(",")[: len(rows[0])], *rows]) + "\n")
@@ -154,7 +154,7 @@ def table(path, images, header="image_path,xmin,ymin,xmax,ymax,label,score", con
 
 def cvat(path):
     lines = ["<annotations><version>1.1</version>"]
-    for stem, objects in _objects(TARGET):
+    for stem, objects in objects_of(TARGET):
         lines.append(f'<image name="val/{stem}.jpg" width="{WIDTH}" height="{HEIGHT}"><tag label="day"/>')
         for label, (x1, y1, x2, y2), _ in objects:
             box = f'box xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"'
@@ -166,7 +166,7 @@ def cvat(path):
 
 def labelme(folder):
     """With the rectangles drawn backwards."""
-    for stem, objects in _objects(TARGET):
+    for stem, objects in objects_of(TARGET):
         shapes = [{"label": NAMES[n], "shape_type": "rectangle", "points": [box[2:], box[:2]]} for n, box, _ in objects]
         write(folder / f"{stem}.json", json.dumps({"shapes": shapes, "imageHeight": HEIGHT, "imageWidth": WIDTH}))
     return folder
@@ -211,4 +211,12 @@ def edit_json(path, change):
     """`change` alters the content in place."""
     content = json.loads(path.read_text())
     change(content)
+    return write(path, json.dumps(content))
+
+
+def rows(path, *lines):
+    return write(path, "\n".join(lines) + "\n")
+
+
+def as_json(path, content):
     return write(path, json.dumps(content))

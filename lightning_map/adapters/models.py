@@ -13,8 +13,6 @@ from torchvision.ops import box_convert
 from lightning_map.inputs.columns import join
 from lightning_map.ops import constant, moved, repeat_each
 
-__all__ = ["from_detr", "from_yolo"]
-
 _Batch = tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]
 
 
