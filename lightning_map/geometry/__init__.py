@@ -1,6 +1,7 @@
 """The shapes that can be evaluated. The engine sees only the `Geometry` interface."""
 
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
+from lightning_map.geometry.boundaries import Boundaries
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.keypoints import Keypoints
 from lightning_map.geometry.masks import Masks
@@ -14,4 +15,4 @@ BY_BOX_FORMAT: dict[str, type[Geometry]] = {
     box_format: geometry for geometry in (Boxes, RotatedBoxes) for box_format in geometry.widths
 }
 #: What the other values of `iou_type` mean.
-BY_NAME: dict[str, type[Geometry]] = {geometry.name: geometry for geometry in (Masks, Keypoints)}
+BY_NAME: dict[str, type[Geometry]] = {geometry.name: geometry for geometry in (Masks, Boundaries, Keypoints)}
