@@ -54,10 +54,10 @@ def _from_dense(stacks: list[Tensor]) -> Ragged:
     height, width = first.shape[1:]
     if not count * height * width:
         return Ragged(first.new_empty(0, dtype=torch.int32), first.new_zeros(count, dtype=torch.int64))
-    rows = [(stack.view(torch.uint8) if stack.dtype == torch.bool else stack).reshape(-1, width) for stack in stacks]
-    # Most rows are empty, and finding those is the only pass over all the pixels.
-    brightest = torch.cat([part.amax(1) for part in rows]).float()
-    occupied = pad(~(brightest <= 0.5).view(count, height), (0, 1)).view(-1)
+    if all(stack.stride(1) == 1 < stack.stride(2) for stack in stacks):
+        return _from_columns(stacks, count)
+    rows, occupied = _rows(stacks)
+    occupied = pad(occupied.view(count, height), (0, 1)).view(-1)
     line = indices_of(occupied | occupied.roll(1)).int()
     mask = line // (height + 1)
     row = line.sub(mask, alpha=height + 1)
@@ -82,6 +82,31 @@ def _from_dense(stacks: list[Tensor]) -> Ragged:
     changes = bits.bitwise_and_(255).add_(rows_at(row, line), alpha=256).add_(strip, alpha=256 * (height + 1))
     order = order_by(strip.add_(mask, alpha=strips), count * strips)
     return Ragged(rows_at(_compact(changes, strips * (height + 1)), order), run_lengths(mask, count).long())
+
+
+def _from_columns(stacks: list[Tensor], count: int) -> Ragged:
+    """For stacks that are stored by column, as COCO's decoder gives them. Reading those by row is 3 times slower."""
+    height, width = stacks[0].shape[1:]
+    columns, occupied = _rows([stack.mT for stack in stacks])
+    line = indices_of(occupied)
+    pixels = _rows_of_all(columns, line)
+    # An empty pixel after each column ends its last run, so starts and ends alternate.
+    pixels = pixels.clamp_(max=1) if pixels.dtype == torch.uint8 else (pixels > 0.5).view(torch.uint8)
+    edges = pad(pixels, (0, 1))
+    edges[:, 1:] ^= pixels
+    start, end = indices_of(edges.view(torch.bool).view(-1)).view(-1, 2).unbind(1)
+    place = start // (height + 1)
+    line = rows_at(line, place)
+    shift = line % width * height - place * (height + 1)
+    sizes = constant([[height, width]], torch.int64, line.device).expand(count, 2)
+    return from_runs(line // width, start + shift, end + shift, sizes)
+
+
+def _rows(stacks: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Each stack as `[n * H, W]`, and which of all those rows may have a pixel set."""
+    rows = [(stack.view(torch.uint8) if stack.dtype == torch.bool else stack).flatten(0, 1) for stack in stacks]
+    # Most rows are empty, and finding those is the only pass over all the pixels.
+    return rows, ~(torch.cat([part.amax(1) for part in rows]).float() <= 0.5)
 
 
 def _rows_of_all(parts: list[Tensor], index: Tensor) -> Tensor:
@@ -122,7 +147,7 @@ def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
     """One mask's changes as `[H, W]` bool."""
     strips = -(-width // 8)
     steps = changes.new_zeros(strips * (height + 1)).index_put_(
-        (changes.long() >> 8,), _steps(changes).to(changes.dtype)
+        (changes.long() >> 8,), steps_of(changes).to(changes.dtype)
     )
     packed = steps.cumsum(0).view(strips, height + 1)[:, :height].T
     return ((packed[..., None] >> torch.arange(8, device=changes.device)) & 1).flatten(1)[:, :width].bool()
@@ -151,10 +176,7 @@ def measure(masks: Ragged, heights: Tensor) -> tuple[Tensor, Tensor]:
 
 def shared_pixels(first: Ragged, second: Ragged, first_index: Tensor, second_index: Tensor) -> Tensor:
     """The number of pixels `[P]` set in both masks of each pair, by merging their changes."""
-    sides = [
-        (masks.values, rows_at(offsets(masks.counts), index), rows_at(masks.counts, index))
-        for masks, index in ((first, first_index), (second, second_index))
-    ]
+    sides = located(first, first_index), located(second, second_index)
     both = sides[0][2] + sides[1][2]
     set_bits = constant(_SET_BITS, torch.int32, both.device)
     shared = []
@@ -168,13 +190,20 @@ def shared_pixels(first: Ragged, second: Ragged, first_index: Tensor, second_ind
         span = int(position.max()) + 1 if total else 1
         keys = torch.cat(pairs).mul_(span).add_(position)
         keys, order = sort_keys(keys, span * both[rows].shape[0])
-        pixels = rows_at(torch.cat([_steps(changes[0]), _steps(changes[1]) * 256]), order).cumsum(0, dtype=torch.int32)
+        pixels = rows_at(torch.cat([steps_of(changes[0]), steps_of(changes[1]) * 256]), order).cumsum(
+            0, dtype=torch.int32
+        )
         common = rows_at(set_bits, (pixels >> 8).bitwise_and_(pixels))
         shared.append(run_sums(common * (keys.roll(-1) - keys), offsets(both[rows])))
     return torch.cat(shared)
 
 
-def _steps(changes: Tensor) -> Tensor:
+def located(masks: Ragged, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """All changes, and where those of the masks at `index` `[P]` start `[P]`, and how many `[P]` they are."""
+    return masks.values, rows_at(offsets(masks.counts), index), rows_at(masks.counts, index)
+
+
+def steps_of(changes: Tensor) -> Tensor:
     """Differences whose running sum is the pixels. Whole masks end on zero, so they can follow one another."""
     pixels = (changes & 255).int()
     return pixels - pixels.roll(1)
