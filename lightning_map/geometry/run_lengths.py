@@ -25,10 +25,12 @@ class RunLengthError(ValueError):
 
 def size_of(mask: object, index: int) -> tuple[int, int]:
     """The checked `(height, width)` of one run-length mask."""
-    size: Any = mask.get("size") if isinstance(mask, Mapping) and "counts" in mask else None
-    if not (isinstance(size, (list, tuple)) and len(size) == 2 and all(isinstance(x, Integral) for x in size)):
+    # The plain types come first, since the check for an abstract one is slow, and this runs for every mask.
+    size: Any = mask.get("size") if isinstance(mask, (dict, Mapping)) and "counts" in mask else None
+    height, width = size if isinstance(size, (list, tuple)) and len(size) == 2 else (None, None)
+    if not (isinstance(height, (int, Integral)) and isinstance(width, (int, Integral))):
         raise RunLengthError(index, "is not a run-length mask {'size': [height, width], 'counts': ...}")
-    if not all(0 < side <= MAX_SIDE for side in size):
+    if not (0 < int(height) <= MAX_SIDE and 0 < int(width) <= MAX_SIDE):
         raise RunLengthError(index, f"has size {list(size)}; each side must be from 1 to {MAX_SIDE:,}")
     return size[0], size[1]
 
