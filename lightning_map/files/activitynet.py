@@ -50,7 +50,8 @@ def read_activitynet(path: Path, is_truth: bool) -> Annotations:
     with steps_of_reading(path, 2) as step:
         text = read_text(path)
         step()
-        content = decode(path, text, _File) if re.match(r"\s*\{", text) else _File()
+        content = _File() if re.match(r"\s*\[", text) else decode(path, text, _File)
+        had_nan = "NaN" in text or "Infinity" in text
     videos = content.database if is_truth else content.results
     if videos is None and is_truth:
         refuse(path, "has no 'database' of videos, which ActivityNet's ground truth needs. It comes first")
@@ -61,7 +62,9 @@ def read_activitynet(path: Path, is_truth: bool) -> Annotations:
         return f"{path}, video {name!r}"
 
     def read_each(expected: Any) -> list[Any]:
-        return [decode(path, str(raw, "utf-8"), expected, partial(place, name)) for name, raw in videos.items()]
+        return [
+            decode(path, str(raw, "utf-8"), expected, partial(place, name), had_nan) for name, raw in videos.items()
+        ]
 
     images = list(map(ImageInfo, videos))
     if is_truth:

@@ -1,6 +1,7 @@
 """Open Images' class descriptions, which put words to ids such as `/m/01yrx`."""
 
 import re
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -22,11 +23,17 @@ def read_descriptions(path: Path) -> dict[str, str]:
 
 
 def describe_classes(sides: list[Annotations], path: Path) -> dict[str, str]:
-    """Rename the classes that the file describes, and return each id's new name. Namesakes stay apart by their ids."""
+    """Rename the classes that the file describes, and return each id's new name. Namesakes stay apart by their ids.
+
+    The first of the `sides` is the ground truth.
+    """
     descriptions = read_descriptions(path)
     described = {name: descriptions[name] for side in sides for name in side.names.values() if name in descriptions}
     counts = Counter(described.values())
     renamed = {name: words if counts[words] == 1 else f"{words} ({name})" for name, words in described.items()}
+    if bare := [name for name in sides[0].names.values() if _MACHINE_ID.fullmatch(name) and name not in renamed]:
+        message = f"{len(bare):,} class(es), such as {bare[0]!r}, keep their ids: {path} should be a CSV table"
+        warnings.warn(f"{message} with a row of the id and then the name for each.", stacklevel=2)
     for side in sides:
         side.names = {label: renamed.get(name, name) for label, name in side.names.items()}
     return renamed

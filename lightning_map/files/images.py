@@ -117,9 +117,9 @@ def find_by_name(wanted: list[ImageInfo], images: list[ImageInfo]) -> np.ndarray
     """Each by the strictest spelling of its name that leads to an image still free, or all by id if that finds more."""
     found = np.full(len(wanted), -1)
     for own, theirs in ((attrgetter("name"),) * 2, (_name, _name), (_name_without_suffix, _name), (_number, _number)):
-        if (found == -1).any():
-            looser = _find(wanted, own, images, theirs)
-            found = np.where((found == -1) & ~np.isin(looser, found[found >= 0]), looser, found)
+        if len(sought := np.flatnonzero(found == -1)):
+            looser = _find([wanted[index] for index in sought.tolist()], own, images, theirs)
+            found[sought] = np.where(np.isin(looser, found[found >= 0]), -1, looser)
     if (found == -2).any():
         namesakes = defaultdict(list)
         for position, image in enumerate(images):

@@ -98,7 +98,7 @@ def test_files_as_other_tools_write_them(results, tmp_path):
     [
         ({"label": "Diving", "segment": [1, 2]}, "missing required field `score`"),
         ({"label": "Diving", "segment": [1, 2, 3], "score": 1}, "length 2"),
-        (found("Diving", 1, float("nan"), 1), "got `null`"),
+        (found("Diving", 1, float("nan"), 1), "has NaN or Infinity"),
     ],
 )
 def test_a_bad_result_names_its_video(truth, results, record, message):

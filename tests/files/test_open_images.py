@@ -128,6 +128,12 @@ def test_class_descriptions(files, header, tmp_path):
     assert ap_by_name(evaluate_files(**files, names=names)) == expected
 
 
+def test_classes_without_a_description_are_mentioned(files, tmp_path):
+    with pytest.warns(UserWarning, match=r"2 class\(es\), such as '/m/0bt9lr', keep their ids"):
+        report = evaluate_files(**files, names=rows(tmp_path / "names.csv", f"{CAT},Cat", f"Dog,{DOG}"))
+    assert ap_by_name(report).keys() == {"Cat", DOG, ANIMAL}
+
+
 def test_descriptions_join_a_model_that_has_words_for_classes(files, tmp_path):
     words = {CAT: "Cat", DOG: "Dog", ANIMAL: "Animal"}
     names = rows(tmp_path / "names.csv", *map(",".join, words.items()))
