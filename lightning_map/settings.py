@@ -54,7 +54,7 @@ class Settings:
     """The arguments of `MeanAveragePrecision`, which documents them. Raises `ValueError` for a wrong one."""
 
     #: `None` becomes the protocol's own.
-    box_format: str = None  # type: ignore[assignment]
+    box_format: str | None = None
     iou_type: IouTypes = "bbox"
     iou_thresholds: Sequence[float] | None = None
     rec_thresholds: Sequence[float] | None = None
@@ -144,7 +144,7 @@ class Settings:
 
     def _geometry(self, iou_type: Any, protocol: Protocol) -> type[Geometry]:
         by_format = BY_BOX_FORMAT | BY_BOX_FORMAT_AND_DISTANCE if protocol.by_distance else BY_BOX_FORMAT
-        boxes = by_format[self.box_format]
+        boxes = by_format[str(self.box_format)]
         if isinstance(iou_type, type) and issubclass(iou_type, Geometry):
             geometry = iou_type
         else:
@@ -156,8 +156,8 @@ class Settings:
             ("box_format", self.box_format) if geometry.name == boxes.name else ("iou_type", geometry.name)
         )
         if protocol.shapes and shape not in protocol.shapes:
-            shapes = " or ".join(map(repr, protocol.shapes))
-            raise ValueError(f"`protocol` {protocol.name!r} is for {shapes}, not for `{argument}` {shape!r}")
+            shapes = ", ".join(map(repr, protocol.shapes))
+            raise ValueError(f"`protocol` {protocol.name!r} is only for {shapes}, not for `{argument}` {shape!r}")
         return geometry
 
     def _resolve(self, protocol: Protocol, geometry: type[Geometry]) -> Protocol:

@@ -60,7 +60,7 @@ def suggest_fix(
         mean_ap = _mean_ap_in(results, settings, iou_type)
         if not mean_ap >= 0 or _is_as_before(memory, mean_ap, state, settings):
             return None
-        memory["sound"] = mean_ap, state.image_count, settings.box_format
+        memory["sound"] = mean_ap, state.image_count, settings.layout.box_format
         with np.errstate(all="ignore"):
             if not _is_suspect(state, settings, iou_type, mean_ap):
                 return None
@@ -91,11 +91,11 @@ def _is_as_before(memory: dict[str, Any], mean_ap: float, state: State, settings
         return False
     known_ap, images, box_format = memory["sound"]
     is_alike = known_ap / 1.3 < mean_ap < known_ap * 1.3 and state.image_count < 2 * images
-    return bool(is_alike and box_format == settings.box_format)
+    return bool(is_alike and box_format == settings.layout.box_format)
 
 
 def _is_suspect(state: State, settings: Settings, iou_type: str, mean_ap: float) -> bool:
-    box_format = settings.box_format
+    box_format = settings.layout.box_format
     if mean_ap < _LOW_MAP:
         return True
     if settings.geometries[iou_type] is not Boxes:
@@ -123,7 +123,7 @@ def _search(state: State, settings: Settings, iou_type: str, mean_ap: float, fin
 
     reading = None
     if kind is Boxes:
-        reading, overlaps = _read_boxes(sample, pairing, settings.box_format)
+        reading, overlaps = _read_boxes(sample, pairing, settings.layout.box_format)
     else:
         protocol = settings.scoring.protocols[iou_type]
         detection, gt = torch.from_numpy(pairing.detection), torch.from_numpy(pairing.gt)
@@ -135,14 +135,14 @@ def _search(state: State, settings: Settings, iou_type: str, mean_ap: float, fin
     if settings.average != "micro":
         labels = better_labels(found.label.long().numpy(), true.label.long().numpy(), overlaps, pairing)
 
-    changes = _box_changes(reading, settings.box_format) if reading else []
+    changes = _box_changes(reading, settings.layout.box_format) if reading else []
     changes += [f"predicted labels {labels.change}"] if labels else []
     is_told = findings.get("normalised_preds") or findings.get("normalised_target")
     if not changes or (is_told and len(changes) == 1 and reading and reading.scale is not None):
         return None
     fixed = _mean_ap_with(reading, labels, sample, settings, iou_type)
     # Only a wrong format for the targets can have raised the mAP.
-    if fixed < 1.1 * mean_ap + 0.01 and (reading is None or reading.gt_format == settings.box_format):
+    if fixed < 1.1 * mean_ap + 0.01 and (reading is None or reading.gt_format == settings.layout.box_format):
         return None
     scope = "" if sample.image_count == state.image_count else f" on a sample of {sample.image_count} images"
     if reading and reading.is_scaled_by_image:  # an image's few objects give its scale only roughly
@@ -197,7 +197,7 @@ def _mean_ap_with(
         target["boxes"] = torch.from_numpy(to_corners(gt_boxes, reading.gt_format))
     if labels:
         preds["labels"] = torch.from_numpy(labels.labels)
-    box_format = "xyxy" if reading else settings.box_format
+    box_format = "xyxy" if reading else settings.layout.box_format
     settings = replace(settings, box_format=box_format, iou_type=settings.geometries[iou_type], extended_summary=False)
     counts, gt_counts = sample.detection_starts.diff().tolist(), sample.gt_starts.diff().tolist()
     batch = Batch(Rows(counts, preds), Rows(gt_counts, target), sample.image_fields, [])

@@ -47,8 +47,10 @@ def as_mappings(loaded: Loaded) -> tuple[_Images, _Images]:
 
 
 def write_coco(state: State, settings: Settings, name: AnyPath) -> None:
-    if settings.box_format not in Boxes.widths:
-        raise ValueError(f"COCO files cannot hold rotated boxes, 3D boxes or segments, got {settings.box_format!r}")
+    if settings.layout.box_format not in Boxes.widths:
+        raise ValueError(
+            f"COCO files cannot hold rotated boxes, 3D boxes or segments, got {settings.layout.box_format!r}"
+        )
     instances, ids = Instances(state, CPU), state.image_ids().tolist()
     ids = ids if len(set(ids)) == instances.image_count else list(range(instances.image_count))
     images = [{"id": image_id} for image_id in ids]
@@ -87,8 +89,8 @@ def _records(
     boxes = settings.layout.target.get("boxes")
     if boxes is not None and boxes.default is None and "boxes" in fields:
         given = fields["boxes"].double().nan_to_num(0) if fields.fields["boxes"].default else fields["boxes"].double()
-        x, y, _, _ = corners_of(given, settings.box_format).unbind(1)
-        columns["bbox"] = torch.stack([x, y, *sides_of(given, settings.box_format)], 1).tolist()
+        x, y, _, _ = corners_of(given, settings.layout.box_format).unbind(1)
+        columns["bbox"] = torch.stack([x, y, *sides_of(given, settings.layout.box_format)], 1).tolist()
     if "masks" in fields:
         columns["segmentation"] = list(map(compress, _dense_masks(instances, fields, objects)))
     if "keypoints" in fields:

@@ -160,7 +160,7 @@ def _sample(
     true, found = (np.flatnonzero(sampled[objects.image]) for objects in (ground_truth, side))
     found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: 5 * len(true)]])
     plain = Settings(
-        settings.box_format, next(iter(settings.geometries.values())), keypoint_sigmas=settings.keypoint_sigmas
+        settings.layout.box_format, next(iter(settings.geometries.values())), keypoint_sigmas=settings.keypoint_sigmas
     )
     return _state(ground_truth, side, images, plain.layout, {}, (found, true)), plain
 

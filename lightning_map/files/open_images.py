@@ -18,7 +18,7 @@ from lightning_map.files.options import AnyPath, FileOptions
 from lightning_map.files.tables import Table, plain_names
 from lightning_map.inputs.columns import Column, Ragged
 from lightning_map.inputs.fields import Layout
-from lightning_map.protocols.hierarchy import _listed_links, _nested_links
+from lightning_map.protocols.hierarchy import links_in
 
 _SAMPLED_IMAGES = 200
 _NONE = np.empty(0, dtype=np.int64)
@@ -157,7 +157,7 @@ def _read_hierarchy(given: AnyPath | Mapping[Any, Any]) -> _Hierarchy:
         given = decode(path, read_text(path), dict[str, Any])
     parents: dict[str, list[str]] = {}
     try:
-        for child, parent in _nested_links(given, None) if "Subcategory" in given else _listed_links(given):
+        for child, parent in links_in(given):
             parents.setdefault(str(child), []).append(str(parent))
             parents.setdefault(str(parent), [])
     except ValueError as error:

@@ -24,7 +24,7 @@ def ancestors_in(hierarchy: object, class_names: Mapping[int, str]) -> Relatives
             f"parents, got {type(hierarchy).__name__}"
         )
     parents: dict[Any, list[Any]] = {}
-    for child, parent in _nested_links(hierarchy, None) if "Subcategory" in hierarchy else _listed_links(hierarchy):
+    for child, parent in links_in(hierarchy):
         parents.setdefault(child, []).append(parent)
     labels: dict[Any, int] = {name: label for label, name in class_names.items()}
     parents = {labels.get(child, child): [labels.get(name, name) for name in own] for child, own in parents.items()}
@@ -41,6 +41,11 @@ def ancestors_in(hierarchy: object, class_names: Mapping[int, str]) -> Relatives
     # A name without a label is a class that is not evaluated, but it still links those around it.
     pairs = ((node, each) for node, own in ancestors.items() for each in own)
     return tuple(sorted((int(a), int(b)) for a, b in pairs if isinstance(a, Integral) and isinstance(b, Integral)))
+
+
+def links_in(hierarchy: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each class with each of its parents."""
+    return _nested_links(hierarchy, None) if "Subcategory" in hierarchy else _listed_links(hierarchy)
 
 
 def _nested_links(node: Mapping[str, Any], name: str | None) -> Iterator[tuple[str, str]]:

@@ -47,7 +47,9 @@ class Pen:
 
 def check_drawable(cases: Cases) -> None:
     if cases.examination.drawn_as is None:
-        raise ValueError("Only 2D boxes, rotated boxes, masks and keypoints can be drawn on a photo")
+        raise ValueError(
+            "These shapes cannot be drawn on a photo: only 2D boxes, rotated boxes, masks and keypoints can"
+        )
 
 
 def whole_image(photo: Image.Image, cases: Cases, image: int, size: tuple[int, int], pen: Pen) -> Image.Image:

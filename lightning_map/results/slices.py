@@ -77,7 +77,7 @@ class Slices(Tabulated, Mapping[TagValue, "Report"]):
         notes = []
         if differ:
             fair = f"Shared AP is over the {len(shared):,} that all have" if shared else "no class is in all of them"
-            notes.append(f"The slices have different classes; {fair}")
+            notes.append(f"The slices average different classes; {fair}")
         title = "Slices" if self.tag is None else f"Slices by {printable(self.tag)}"
         header = ["Slice", "Images", "Instances", "Classes", *columns, *extra]
         return TextTable(f"{title}, {whole.iou_type}", header, rows, notes)

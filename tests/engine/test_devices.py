@@ -38,6 +38,7 @@ CASES = {
     "yolov5": (tied_scene, {"protocol": "yolov5"}),
     "lvis": (federated_scene, {"protocol": "lvis", "max_detection_thresholds": [5]}),
     "masks": (mask_scene, {"iou_type": ("segm", "bbox")}),
+    "boundary": (mask_scene, {"iou_type": "boundary"}),
     "keypoints": (keypoint_scene, {"iou_type": "keypoints"}),
     "rotated": (rotated_scene, {"box_format": "cxcywhr"}),
     "probiou": (rotated_scene, {"box_format": "cxcywhr", "protocol": "ultralytics"}),

@@ -10,6 +10,11 @@ from lightning_map.protocols import INTERPOLATIONS, PROTOCOLS, AreaRange, Protoc
 from tests.support.scenes import filled, image, quietly, ranking
 
 VOC, YOLO = ("voc07", "voc12"), ("yolov5", "ultralytics")
+LVIS = ("lvis", "lvis-fixed")
+#: Those that go by IoU, each made to take the 2D boxes of these cases.
+RULES = {name: replace(protocol, shapes=()) for name, protocol in PROTOCOLS.items() if not protocol.by_distance}
+#: These show only with other shapes or more arguments, and have tests of their own.
+TESTED_ELSEWHERE = ("name", "by_distance", "shapes", "preferred_threshold", "classes", "errors", "ancestors")
 SQUARE, FAR = [0, 0, 100, 100], [300, 300, 400, 400]
 
 
@@ -32,6 +37,14 @@ def average_precision(protocol, objects, outcomes):
     return round(report(protocol, *ranking(objects, outcomes), iou_thresholds=[0.5]).scalars()["map"], 4)
 
 
+def recall(protocol, preds, target, **arguments):
+    return float(report(protocol, preds, target, iou_thresholds=[0.5], **arguments).operating_point(0).recall)
+
+
+def first_precision(protocol, preds, target):
+    return float(report(protocol, preds, target, iou_thresholds=[0.5]).raw_pr_curve(0).precision[0])
+
+
 def keys(protocol):
     return report(protocol, *ranking(1, [True])).scalars()
 
@@ -39,28 +52,28 @@ def keys(protocol):
 FOUND, MISSED = (1, 0, 0), (0, 1, 1)
 #: What to measure, what most protocols give, and what the others give.
 CASES = {
-    "an IoU of just 0.5": (lambda p: counts(p, [[0, 0, 100, 50]], [SQUARE]), FOUND, {("dota",): MISSED}),
+    "an IoU of just 0.5": (lambda p: counts(p, [[0, 0, 100, 50]], [SQUARE]), FOUND, {("dota", "scannet"): MISSED}),
     "0.5 with both end pixels": (lambda p: counts(p, [[0, 0, 99, 49]], [[0, 0, 99, 99]]), MISSED, {VOC: FOUND}),
     "0.5 in float32": (lambda p: counts(p, [[0, 0, 100, 50 - 1e-8]], [SQUARE]), MISSED, {VOC + YOLO: FOUND}),
     "a second choice": (
         lambda p: counts(p, [SQUARE] * 2, [SQUARE, [0, 0, 100, 90]]),
         (1, 1, 1),
-        {("coco", "lvis", "ultralytics"): (2, 0, 0)},
+        {("coco", *LVIS, "ultralytics", "activitynet"): (2, 0, 0)},
     ),
     "a tie": (
         lambda p: counts(p, [[20, 0, 120, 100], [50, 0, 150, 100]], [SQUARE, [40, 0, 140, 100]]),
         (2, 0, 0),
-        {("coco", "lvis"): (1, 1, 1)},
+        {("coco", *LVIS, "activitynet"): (1, 1, 1)},
     ),
     "inside and on a crowd": (
         lambda p: counts(p, [[0, 0, 10, 10], SQUARE], [SQUARE], iscrowd=[1]),
         (0, 1, 0),
-        {("coco", "lvis"): (0, 0, 0), YOLO: (0, 2, 0)},
+        {("coco", *LVIS, "scannet", "activitynet"): (0, 0, 0), YOLO: (0, 2, 0), ("openimages",): FOUND},
     ),
     "twice on a difficult object": (
         lambda p: counts(p, [SQUARE] * 2, [SQUARE], difficult=[1]),
         (1, 1, 0),
-        {("lvis",): (0, 1, 0), (*VOC, "dota"): (0, 0, 0)},
+        {LVIS: (0, 1, 0), (*VOC, "dota"): (0, 0, 0)},
     ),
     "rotated, with an IoU of 0.43": (
         lambda p: counts(p, [[90, 50, 100, 100, 0]], [[50, 50, 100, 100, 0]], box_format="cxcywhr"),
@@ -75,27 +88,56 @@ CASES = {
     "a class that is not labelled to the end": (
         lambda p: counts(p, [FAR], [SQUARE], not_exhaustive_category_ids=[0]),
         MISSED,
-        {("lvis",): (0, 0, 1)},
+        {LVIS: (0, 0, 1)},
     ),
-    "an inverted box": (lambda p: counts(p, [[400, 300, 300, 400]], [SQUARE]), MISSED, {("coco", "lvis"): (0, 0, 1)}),
+    "an inverted box": (
+        lambda p: counts(p, [[400, 300, 300, 400]], [SQUARE]),
+        MISSED,
+        {("coco", *LVIS, "openimages"): (0, 0, 1)},
+    ),
     "a huge box": (
         lambda p: counts(p, [[0, 0, 2e5, 2e5]], [[0, 0, 2e5, 2e5]]),
         FOUND,
-        {("coco", "lvis"): (0, 0, 0)},
+        {("coco", *LVIS): (0, 0, 0)},
     ),
     "just over 0.5": (lambda p: counts(p, [[0, 0, 100, 50 + 1e-8]], [SQUARE]), FOUND, {}),
-    "thresholds": (lambda p: len(report(p, *ranking(1, [True])).iou_thresholds), 10, {(*VOC, "dota"): 1}),
+    "thresholds": (
+        lambda p: len(report(p, *ranking(1, [True])).iou_thresholds),
+        10,
+        {(*VOC, "dota", "openimages"): 1, ("scannet",): 2},
+    ),
     "six of ten found": (
         lambda p: average_precision(p, 10, [True] * 6),
         0.604,
-        {("voc07",): 0.6364, ("dota",): 0.5455, ("voc12",): 0.6, ("yolov5",): 0.8, ("ultralytics",): 0.595},
+        {
+            ("voc07",): 0.6364,
+            ("dota",): 0.5455,
+            ("voc12", "openimages", "scannet", "activitynet"): 0.6,
+            ("yolov5",): 0.8,
+            ("ultralytics",): 0.595,
+        },
     ),
     "recall keys": (
         lambda p: [key for key in keys(p) if key.startswith("mar") and not key[-1].isalpha()],
         [],
-        {("coco",): ["mar_1", "mar_10", "mar_100"], ("lvis",): ["mar_300"]},
+        {
+            ("coco",): ["mar_1", "mar_10", "mar_100"],
+            ("lvis",): ["mar_300"],
+            ("lvis-fixed", "openimages"): ["mar_10000"],
+        },
     ),
-    "frequency keys": (lambda p: "map_rare" in keys(p), False, {("lvis",): True}),
+    "frequency keys": (lambda p: "map_rare" in keys(p), False, {LVIS: True}),
+    "a key for IoU 0.25": (lambda p: "map_25" in keys(p), False, {("scannet",): True}),
+    "two images and room for one detection": (
+        lambda p: recall(p, *[[image([SQUARE], scores=[0.9])] * 2] * 2, max_detection_thresholds=[1]),
+        1,
+        {("lvis-fixed",): 0.5},
+    ),
+    "a right and a wrong detection with equal scores": (
+        lambda p: first_precision(p, [image([SQUARE, FAR], scores=[0.9, 0.9])], [image([SQUARE])]),
+        1,
+        {("activitynet",): 0},
+    ),
     "the best confidence is a score": (lambda p: abs(keys(p)["confidence"] - 0.9) < 1e-6, True, {YOLO: False}),
 }
 
@@ -107,7 +149,9 @@ def expected(case, name):
 
 @pytest.mark.parametrize("case", CASES)
 def test_rules(case):
-    assert {name: CASES[case][0](name) for name in PROTOCOLS} == {name: expected(case, name) for name in PROTOCOLS}
+    assert {name: CASES[case][0](rules) for name, rules in RULES.items()} == {
+        name: expected(case, name) for name in RULES
+    }
 
 
 def other_values(field, value):
@@ -116,17 +160,17 @@ def other_values(field, value):
     if get_origin(field.type) is Literal:
         choices = get_args(field.type)
     else:
-        choices = [getattr(protocol, field.name) for protocol in PROTOCOLS.values()]
+        choices = [getattr(protocol, field.name) for protocol in RULES.values()]
         choices += {"interpolation": [INTERPOLATIONS["11-point"]], "area_ranges": [(AreaRange("all", 0, 9),)]}.get(
             field.name, []
         )
     return [choice for choice in dict.fromkeys(choices) if choice != value]
 
 
-@pytest.mark.parametrize("name", PROTOCOLS)
+@pytest.mark.parametrize("name", RULES)
 def test_every_changed_rule_is_noticed(name):
-    protocol, unnoticed = PROTOCOLS[name], []
-    for field in (field for field in fields(Protocol) if field.name not in ("name", "by_distance")):
+    protocol, unnoticed = RULES[name], []
+    for field in (field for field in fields(Protocol) if field.name not in TESTED_ELSEWHERE):
         for value in other_values(field, getattr(protocol, field.name)):
             changed = replace(protocol, **{field.name: value})
             if all(measure(changed) == expected(case, name) for case, (measure, *_) in CASES.items()):

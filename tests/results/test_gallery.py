@@ -131,7 +131,7 @@ def test_a_users_own_shape_is_listed_but_not_drawn():
     pred, target = {"points": [[1.0, 2]], "labels": [0], "scores": [0.9]}, {"points": [[5.0, 6]], "labels": [0]}
     diagnosis = filled([pred], [target], iou_type=Points).diagnose()
     assert [(row["box"], row["true_box"]) for row in diagnosis.errors()] == [(None, [5, 6]), ([1, 2], None)]
-    with pytest.raises(ValueError, match="'points' cannot be drawn"):
+    with pytest.raises(ValueError, match="cannot be drawn"):
         diagnosis.gallery([PHOTO])
 
 
