@@ -17,8 +17,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.installed-benchmark
+benchmark: $(VENV)/.installed-devkit
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# nuscenes-devkit pins NumPy 1, but runs on NumPy 2. The `benchmark` extra has what it imports.
+$(VENV)/.installed-devkit: $(VENV)/.installed-benchmark
+	$(BIN)/python -m pip install --no-deps nuscenes-devkit==1.2.0
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,7 @@ def race(
     """Median seconds of alternating runs, after one to warm up. With `agree`, all must return the same figures."""
     results = {name: run() for name, run in contestants.items() if warm_up}
     if agree:
-        ours = np.array(next(iter(results.values())))
-        for name, figures in results.items():
-            # Without a cap of 100 some peers leave the first figure at -1, as pycocotools does.
-            given = np.array(figures) != -1
-            np.testing.assert_allclose(ours[given], np.array(figures)[given], atol=1e-6, err_msg=f"{name} disagrees")
+        check_agreement(results)
     del results
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(runs):
@@ -46,6 +43,25 @@ def race(
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def check_agreement(results: dict[str, list[float]]) -> None:
+    """Raise unless every contestant's figures are the first one's."""
+    ours = np.array(next(iter(results.values())))
+    for name, figures in results.items():
+        # Without a cap of 100 some peers leave the first figure at -1, as pycocotools does.
+        given = np.array(figures) != -1
+        np.testing.assert_allclose(ours[given], np.array(figures)[given], atol=1e-6, err_msg=f"{name} disagrees")
+
+
+def has_peer(module: str) -> bool:
+    """Whether it can be imported. If not, this says so."""
+    try:
+        import_module(module)
+    except ImportError as error:
+        print(f"\nSkipped the comparison with {module}: {error}. `make benchmark` installs it.")
+        return False
+    return True
 
 
 def moved(images: Images, device: torch.device) -> Images:

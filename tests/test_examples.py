@@ -120,6 +120,17 @@ def test_torchrun_on_two_ranks_prints_the_table_of_one_process(example, tmp_path
     assert "warn" not in result.stderr.lower()
 
 
+def test_3d_boxes_give_one_table_on_one_and_on_two_devices(example, reports, tmp_path, capsys):
+    arguments = ("--rooms", 9, "--accelerator", "cpu")
+    example("validate_3d", *arguments).main()
+    assert totals(capsys.readouterr().out) == (9, 27)
+    assert reports[0].scalars()["map_25"] >= reports[0].scalars()["map_50"] > 0.5
+
+    result = run_python(tmp_path, EXAMPLES / "validate_3d.py", "--devices", 2, *arguments)
+    assert result.stdout.count(str(reports[0])) == 1
+    assert "warn" not in result.stderr.lower()
+
+
 def test_torchvision_wrapper_with_a_crowd_and_an_empty_image(example, reports, tmp_path, capsys):
     images = [{"id": image_id, "file_name": f"{image_id}.png", "width": 64, "height": 48} for image_id in (2, 5, 8, 9)]
     for image in images:
