@@ -27,6 +27,8 @@ def volumes(options: Options) -> None:
     space = spaces.SPACES["CT scans"]
     preds, target = (moved(side, options.device) for side in spaces.generate(space, options.seed))
     metric = COCOMetric(list(map(str, range(space.classes))), iou_list=[0.1], per_class=False, verbose=False)
+    # MONAI's recall is float32. Where it falls on a recall point, this makes it land on the side that float64 does.
+    metric.recall_thresholds += np.where(np.arange(101) / 100 >= metric.recall_thresholds, -1e-7, 1e-7)
 
     def ours() -> list[float]:
         arguments = {"iou_thresholds": np.linspace(0.1, 0.5, 9).tolist(), "max_detection_thresholds": [1, 5, 100]}
