@@ -63,6 +63,13 @@ def test_a_protocol_brings_its_box_format_and_thresholds(protocol, shape, thresh
     assert float(result[f"map_{round(100 * thresholds[0])}"]) == pytest.approx(first)
 
 
+@pytest.mark.parametrize(("true", "recall"), [([[0, 4], [2, 6]], 1), ([[2, 6], [0, 4]], 0.5)])
+def test_activitynet_takes_the_last_of_equal_truths(true, recall):
+    """The second detection reaches only the truth from 0 to 4."""
+    preds = [image([[1, 5], [0, 4]], scores=[0.9, 0.8])]
+    assert computed(preds, [image(true)], protocol="activitynet", iou_thresholds=[0.5])["mar"] == recall
+
+
 def yawed_ious(found, true, device):
     """Each pair is an image."""
     preds = [

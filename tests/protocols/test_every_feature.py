@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -85,12 +86,15 @@ def test_crowded_images_through_the_filter_in_blocks_and_on_threads(task, monkey
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(3)
+    filter_runs = mock.Mock(wraps=candidates._on_grid)
+    monkeypatch.setattr(candidates, "_on_grid", filter_runs)
     for crowded in (0, 1000):  # with and without sorting by x
         monkeypatch.setattr(candidates, "CROWDED", crowded)
         metric = filled(*sides, **task.arguments)
         assert len(blocks_of(metric._state, CPU)) > 1
         assert_ap(quietly(metric.report), expected)
     assert quietly(metric.diagnose).to_dict() == whole
+    assert filter_runs.called
 
 
 def on_this_rank(shards, arguments):

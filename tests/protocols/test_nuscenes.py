@@ -61,6 +61,13 @@ def test_a_hit_is_strictly_within_the_distance_on_the_ground():
     assert aps([at(1, z=30)], [at(0)]) == [0, 0, 1, 1]
 
 
+def test_the_first_of_equally_near_truths_is_taken():
+    """At 1 m, the second detection reaches only the truth on the right."""
+    left, right = at(-0.75), at(0.75)
+    assert aps([at(0), right], [left, right], scores=[0.9, 0.8]).expected[1] == pytest.approx(1)
+    assert aps([at(0), right], [right, left], scores=[0.9, 0.8]).expected[1] < 0.5
+
+
 @pytest.mark.parametrize(("name", "reach"), [("bus", 50), ("pedestrian", 40), ("barrier", 30)])
 def test_a_box_on_the_range_is_deleted(name, reach):
     """The ego is at the origin unless the target says otherwise."""
