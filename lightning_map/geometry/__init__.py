@@ -2,6 +2,7 @@
 
 from lightning_map.geometry.aligned import AlignedBoxes
 from lightning_map.geometry.base import Geometry, Pairs, ShapeOptions
+from lightning_map.geometry.boundaries import Boundaries
 from lightning_map.geometry.boxes import Boxes
 from lightning_map.geometry.centres import Centres
 from lightning_map.geometry.cuboids import Cuboids
@@ -20,4 +21,4 @@ BY_BOX_FORMAT: dict[str, type[Geometry]] = {
 BY_BOX_FORMAT_AND_DISTANCE: dict[str, type[Geometry]] = dict.fromkeys(Centres.widths, Centres)
 
 #: What the other values of `iou_type` mean.
-BY_NAME: dict[str, type[Geometry]] = {geometry.name: geometry for geometry in (Masks, Keypoints)}
+BY_NAME: dict[str, type[Geometry]] = {geometry.name: geometry for geometry in (Masks, Boundaries, Keypoints)}
