@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/sphinx-build -W --keep-going docs docs/_build
 
 benchmark: $(VENV)/.installed-devkit
 	$(BIN)/python -m benchmarks $(ARGS)
