@@ -59,7 +59,7 @@ def _applies(ordering: Ordering) -> Tensor:
     names = dict(zip(protocol.labels, protocol.classes, strict=True))
     applies = [[names.get(label) not in error.undefined_for for label in labels] for error in protocol.errors]
     is_evaluated = protocol.preferred_index is not None
-    return constant(applies, torch.bool, ordering.lanes.device) & ordering.has_ap[0] & is_evaluated
+    return constant(applies, torch.bool, ordering.lanes.device) & ordering.has_ap(ordering.gt_counts)[0] & is_evaluated
 
 
 def _running_means(errors: Tensor) -> Tensor:

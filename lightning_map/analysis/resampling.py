@@ -1,12 +1,12 @@
-"""The AP of subsets of the images, from the match records alone."""
+"""Draw the subsets of the images whose APs show how much AP varies."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lightning_map.engine.average_precision import score
 from lightning_map.engine.ordering import Ordering
+from lightning_map.engine.subsets import ap_of_subsets
 
 # Each group costs one evaluation, and this many are enough to show a skew.
 _MOST_GROUPS = 32
@@ -39,23 +39,17 @@ def resample_ap(ordering: Ordering, images: int, resamples: int, seed: int) -> R
     Drawing with replacement would understate the spread. A class that one image holds keeps its AP however often that
     image is drawn, so it moves mAP only by dropping out, which gives about 0.6 of its variance. Halves give all of it.
     """
-    is_present = ordering.has_ap[0].cpu()
+    is_present = ordering.has_ap(ordering.gt_counts)[0].cpu()
     if images < 2:  # nothing can be left out
         undefined = torch.full((resamples, int(is_present.sum())), torch.nan, dtype=torch.float64, device="cpu")
         return Resampled(images, undefined, undefined)
-    headline = ordering.headline()
     generator = torch.Generator("cpu").manual_seed(seed)
 
     def shuffled() -> Tensor:
         return torch.randperm(images, generator=generator, device="cpu")
 
-    halves = [ap_of_repeated(headline, shuffled() < images // 2) for _ in range(resamples)]
+    halves = [shuffled() < images // 2 for _ in range(resamples)]
     groups = min(images, _MOST_GROUPS)
     group = shuffled() % groups
-    jackknife = [ap_of_repeated(headline, group != left_out) for left_out in range(groups)]
-    return Resampled(images, torch.stack(halves).cpu()[:, is_present], torch.stack(jackknife).cpu()[:, is_present])
-
-
-def ap_of_repeated(headline: Ordering, times: Tensor) -> Tensor:
-    """`[K]`: each class's AP, had each image been seen `times` `[images]` times."""
-    return score(headline.repeated(times.to(headline.gt_counts.device, torch.int32))).average_precision[:, 0].mean(0)
+    subsets = torch.stack([*halves, *(group != left_out for left_out in range(groups))])
+    return Resampled(images, *ap_of_subsets(ordering, subsets).cpu()[:, is_present].split([resamples, groups]))

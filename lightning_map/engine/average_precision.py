@@ -48,13 +48,13 @@ class Scores:
 
 def score(ordering: Ordering) -> Scores:
     ground_truth, interpolation = ordering.gt_counts, ordering.lanes.protocol.interpolation
-    integrate = (_linear_mean if interpolation.kind == "linear" else _weighted_sum)(ground_truth, interpolation)
-    on_envelope = interpolation.kind not in ("trapezoid", "linear")
-    thresholds = range(ordering.lanes.thresholds)
-    parts = read_curves(ordering, thresholds, lambda curves: (integrate(curves), curves.found), on_envelope)
+    integrate, thresholds = integrator(ground_truth, interpolation), range(ordering.lanes.thresholds)
+    parts = read_curves(
+        ordering, thresholds, lambda curves: (integrate(curves), curves.found), interpolation.reads_envelope
+    )
     areas, found = zip(*parts, strict=True)
     known = ground_truth.double().masked_fill_(ground_truth == 0, torch.nan)
-    average_precision = torch.cat(areas).div_(_full_weight(interpolation)).where(ordering.has_ap, torch.nan)
+    average_precision = torch.cat(areas).where(ordering.has_ap(ground_truth), torch.nan)
     return Scores(average_precision, torch.cat(found) / known, _found_under_limits(ordering) / known[0], ground_truth)
 
 
@@ -79,8 +79,12 @@ def score_records(records: Records, protocol: Protocol) -> tuple[Tensor, Scores]
     return classes, Scores(*joined)
 
 
+def integrator(ground_truth: Tensor, interpolation: Interpolation) -> Callable[[Curves], Tensor]:
+    """A function that gives the APs `[T, A, K]` of curves of `ground_truth` `[A, K]` objects."""
+    return (_linear_mean if interpolation.kind == "linear" else _weighted_sum)(ground_truth, interpolation)
+
+
 def _weighted_sum(ground_truth: Tensor, interpolation: Interpolation) -> Callable[[Curves], Tensor]:
-    """A function that gives the areas `[T, A, K]` under curves of `ground_truth` `[A, K]` objects."""
     # For each area range and class, the weight of its first 0 to `n` true positives.
     sizes = ground_truth.view(-1) + 1
     owner, tp = expand_ranges(torch.zeros_like(sizes), sizes, int(sizes.sum()))
@@ -91,13 +95,14 @@ def _weighted_sum(ground_truth: Tensor, interpolation: Interpolation) -> Callabl
         reached = rows_at(weights, curves.spread(first_weight).add_(curves.tp))
         before = pad(reached, (1, 0)).index_fill_(0, curves.starts, 0)[:-1]
         area = curves.total(reached.sub_(before).mul_(_heights(curves, interpolation)))
-        return area + _triangle(curves, ground_truth, interpolation) if interpolation.triangle else area
+        if interpolation.triangle:
+            area += _triangle(curves, ground_truth, interpolation)
+        return area.div_(_full_weight(interpolation))
 
     return integrate
 
 
 def _linear_mean(ground_truth: Tensor, interpolation: Interpolation) -> Callable[[Curves], Tensor]:
-    """The same for the linear interpolation."""
     floor, objects = interpolation.floor, ground_truth.double()[..., None]
     points = constant([point for point in interpolation.points if point > floor], torch.float64, objects.device)
     return lambda curves: (linear_precision(curves, points, objects) - floor).clamp_(min=0).mean(-1) / (1 - floor)

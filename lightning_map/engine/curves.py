@@ -42,8 +42,6 @@ class Curves:
     #: `[H]` each: the true positives, and the true and false positives, up to the point.
     tp: Tensor
     positives: Tensor
-    #: Gives the place `[H]` of each point, which few callers need.
-    places: Callable[[], Tensor]
 
     def spread(self, values: Tensor) -> Tensor:
         """`[H]`: each curve's one of `values` `[T, A, K]` or `[A, K]`, at all of its points."""
@@ -69,8 +67,14 @@ class Curves:
         return rows_at(precision.flip(0), running_max(key.flip(0))[1]).flip(0)
 
 
+@dataclass(frozen=True)
+class PlacedCurves(Curves):
+    #: Gives the place `[H]` of each point, which few callers need.
+    places: Callable[[], Tensor]
+
+
 def read_curves(
-    ordering: Ordering, thresholds: range, read: Callable[[Curves], _Read], peaks_only: bool = False
+    ordering: Ordering, thresholds: range, read: Callable[[PlacedCurves], _Read], peaks_only: bool = False
 ) -> list[_Read]:
     """What `read` makes of the curves of the given thresholds, in order, some thresholds at a time.
 
@@ -118,7 +122,7 @@ class _Steps:
         adjoins_next = (self.others == self.others.roll(-1)).index_fill_(0, self.before_class, False)
         return self.outcomes.roll(-1).mul_(adjoins_next).bitwise_not_().bitwise_and_(self.outcomes)
 
-    def curves(self, points: Tensor, bits: range) -> Curves:
+    def curves(self, points: Tensor, bits: range) -> PlacedCurves:
         """The curves of the thresholds at `bits`, with a point wherever `points` `[S]` has that bit."""
         shifts = torch.arange(bits.start, bits.stop, device=points.device).unsqueeze_(1)
         counts = (self.outcomes >> shifts).bitwise_and_(_ONE_OF_EACH)
@@ -132,7 +136,7 @@ class _Steps:
         at_point -= repeat_each(at_class[:, :-1].reshape(-1), starts.diff(), point.shape[0])
         totals = at_class.diff().view(len(bits), *self.shape)
         tp, positives = at_point.int(), at_point.bitwise_right_shift_(_HALF)
-        return Curves(totals.int(), totals >> _HALF, starts, tp, positives, lambda: self._places(point))
+        return PlacedCurves(totals.int(), totals >> _HALF, starts, tp, positives, lambda: self._places(point))
 
     def _places(self, point: Tensor) -> Tensor:
         return rows_at(pad(self.cell, (1, 0)), point % self.outcomes.shape[0]) % max(1, self.detections)

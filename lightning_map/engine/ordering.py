@@ -5,7 +5,7 @@ A position in this order is a detection's *place*.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import eq
+from operator import eq, ne
 
 import torch
 from torch import Tensor
@@ -17,12 +17,10 @@ from lightning_map.ops import (
     constant,
     count_before,
     count_each,
-    expand_ranges,
     indices_of,
     number_labels,
     offsets,
     order_by_descending,
-    owners,
     rows_at,
 )
 from lightning_map.protocols import Protocol
@@ -53,12 +51,17 @@ class Ordering:
         is_seen = counts.bool().index_fill_(0, torch.cat([true, *own]) if own else true, True)
         seen = indices_of(is_seen)
 
-        order = order_by_descending(detections.score, found, labels.shape[0], None, protocol.equal_scores == "last")
+        lanes, score, kept = Lanes(protocol, records.device), detections.score, None
+        if protocol.exclusions:  # which often leave out half of all detections, and those need no place
+            kept = indices_of(compare(ne, detections.ignored, lanes.all_areas))
+            score, found = rows_at(score, kept), rows_at(found, kept)
+            counts = count_each(found, labels.shape[0])
+        order = order_by_descending(score, found, labels.shape[0], kept, protocol.equal_scores == "last")
         ignored = rows_at(detections.ignored, order)
         place = indices_of(compare(eq, ignored, MATCHED), len(records.matches))
         return cls(
             records,
-            Lanes(protocol, records.device),
+            lanes,
             classes=rows_at(labels, seen),
             class_starts=offsets(rows_at(counts, seen)),
             order=order,
@@ -75,37 +78,15 @@ class Ordering:
         totals = counts.new_zeros(self.lanes.areas, self.classes.shape[0])
         return totals.scatter_add_(1, self.gt_class.expand_as(counts), counts)
 
-    @cached_property
-    def has_ap(self) -> Tensor:
-        """`[A, K]`: the classes with ground truth, and over all sizes, the protocol's own classes too."""
-        protocol, has_objects = self.lanes.protocol, self.gt_counts > 0
-        if not protocol.labels or not len(self.records.ground_truth):
-            return has_objects
-        is_whole = constant(
-            [[size == protocol.area_ranges[0]] for size in protocol.area_ranges], torch.bool, self.lanes.device
-        )
-        return has_objects | (
-            is_whole & torch.isin(self.classes, constant(protocol.labels, torch.int64, self.lanes.device))
-        )
+    def has_ap(self, gt_counts: Tensor) -> Tensor:
+        """`[..., A, K]`: the classes that have ground truth, and over all sizes, the protocol's own classes too."""
+        protocol, device = self.lanes.protocol, self.lanes.device
+        if not protocol.labels or not len(self.records.ground_truth) + len(self.records.detections):
+            return gt_counts > 0
+        is_whole = constant([[size == protocol.area_ranges[0]] for size in protocol.area_ranges], torch.bool, device)
+        return (gt_counts > 0) | (is_whole & torch.isin(self.classes, constant(protocol.labels, torch.int64, device)))
 
     def headline(self) -> "Ordering":
         """With only what the values over all sizes need."""
         protocol = replace(self.lanes.protocol, area_ranges=self.lanes.protocol.area_ranges[:1], max_detections=())
         return replace(self, lanes=Lanes(protocol, self.lanes.device, self.lanes.per_word))
-
-    def repeated(self, times: Tensor) -> "Ordering":
-        """As if image `i` had been seen `times[i]` times."""
-        copies = rows_at(rows_at(times, self.records.detections.image), self.order)
-        first_copy, original = offsets(copies), owners(copies)
-        match, place = expand_ranges(rows_at(first_copy, self.place), rows_at(copies, self.place).long())
-        gt = owners(rows_at(times, self.records.ground_truth.image))
-        return replace(
-            self,
-            records=replace(self.records, ground_truth=self.records.ground_truth.at(gt)),
-            class_starts=rows_at(first_copy, self.class_starts),
-            order=rows_at(self.order, original),
-            ignored=rows_at(self.ignored, original),
-            place=place,
-            matches=self.matches.at(match),
-            gt_class=rows_at(self.gt_class, gt),
-        )

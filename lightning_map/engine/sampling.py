@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_map.engine.curves import Curves, read_curves
+from lightning_map.engine.curves import Curves, PlacedCurves, read_curves
 from lightning_map.engine.ordering import Ordering
 from lightning_map.inputs.instances import shown_scores
 from lightning_map.ops import constant, rows_at
@@ -24,7 +24,7 @@ def sample(ordering: Ordering, thresholds: range) -> tuple[Tensor, Tensor]:
     # Recall 0 is reached at a class's first detection, whatever became of it.
     top_scores = rows_at(scores, ordering.class_starts[:-1]).masked_fill_(ordering.class_starts.diff() == 0, 0)
 
-    def at_points(curves: Curves) -> tuple[Tensor, Tensor]:
+    def at_points(curves: PlacedCurves) -> tuple[Tensor, Tensor]:
         point = needed + curves.starts[:-1].view(*curves.found.shape, 1)
         point.masked_fill_(needed > curves.found[..., None], 0)
         confidence = torch.where(points == 0, top_scores[:, None], pad(rows_at(scores, curves.places()), (1, 0))[point])

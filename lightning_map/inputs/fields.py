@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,7 +82,7 @@ class Presence(Field):
     subject: str = ""
 
     def read(self, side: Side, other: Side) -> Column:
-        return on_host([value is not None for value in side.each_image(self.subject)]).to(torch.bool)
+        return torch.from_numpy(np.array([value is not None for value in side.each_image(self.subject)], dtype=bool))
 
 
 _COMMON = (

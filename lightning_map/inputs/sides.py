@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from operator import attrgetter, contains, itemgetter
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.columns import join
+from lightning_map.inputs.columns import join, on_host
 
 #: One mapping for each image, or one for the whole batch.
 Images = Sequence[Any] | Mapping[str, Any]
@@ -79,6 +79,13 @@ class Side(ABC):
 
     def integers(self, key: str, values: Sequence[Any]) -> tuple[Tensor, list[int]]:
         """Each image's list of integers in `values`, joined, and the length of each."""
+        kinds = set(map(type, values))
+        if kinds == {Tensor}:
+            joined, counts = _join_plain(values)
+            if joined is not None and joined.dtype is torch.int64 and joined.ndim == 1:
+                return joined, counts
+        if kinds <= {list, tuple} and set(map(type, flat := list(chain.from_iterable(values)))) <= {int}:
+            return on_host(flat), list(map(len, values))
         tensors = [self.tensor(index, key, value) for index, value in enumerate(values)]
         for index, tensor in enumerate(tensors):
             if tensor.numel() and tensor.is_floating_point():
@@ -107,7 +114,9 @@ class PerImage(Side):
         self.name = name
         self.images = images
         self.image_keys = image_keys
-        labels, counts = self._join_plain("labels")
+        if images and isinstance(images[0], Tensor):  # which would take a key for an index
+            self.required(0, "labels")
+        labels, counts = _join_plain(map(itemgetter("labels"), images))
         if labels is None or labels.dtype is not torch.int64 or labels.ndim != 1:
             labels, counts = self.integers("labels", [self.required(index, "labels") for index in range(len(images))])
         self.labels, self.counts = labels, counts
@@ -116,7 +125,7 @@ class PerImage(Side):
         return any(map(contains, self.images, repeat(key)))
 
     def column(self, key: str, shape: tuple[int, ...], default: float | None = None) -> Tensor:
-        joined, sizes = self._join_plain(key)
+        joined, sizes = _join_plain(map(itemgetter(key), self.images))
         if joined is not None and joined.shape[1:] == shape:
             size = math.prod(shape)
             if sizes == ([count * size for count in self.counts] if shape else self.counts):
@@ -144,18 +153,6 @@ class PerImage(Side):
 
     def refuse(self, index: int, key: str, problem: str) -> NoReturn:
         raise ValueError(f"Image {index} of the batch: {self.name}[{index}][{key!r}] {problem}")
-
-    def _join_plain(self, key: str) -> tuple[Tensor | None, list[int]]:
-        """The usual case, without a Python step for each image: the joined tensors, and each one's size."""
-        try:
-            values = list(map(itemgetter(key), self.images))
-            joined = torch.cat(values)
-            is_exact = joined.dtype in _WIDEST_TYPES or set(map(_dtype_of, values)) == {joined.dtype}
-            if is_exact and not _is_wrapped(joined) and not joined.is_complex():
-                return joined, list(map(Tensor.numel, values))
-        except (LookupError, TypeError, ValueError, RuntimeError):
-            pass  # the careful way will name the cause
-        return None, []
 
     def _checked(self, index: int, key: str, shape: tuple[int, ...], default: float | None) -> Tensor:
         if default is not None and self.images[index].get(key) is None:
@@ -224,6 +221,19 @@ class WholeBatch(Side):
 def filled(shape: tuple[int, ...], default: float, device: torch.device) -> Tensor:
     """Rows that stand in for an optional field, in a type that widens no other rows more than it must."""
     return torch.full(shape, default, dtype=torch.bool if default in (0, 1) else torch.float32, device=device)
+
+
+def _join_plain(given: Iterable[Any]) -> tuple[Tensor | None, list[int]]:
+    """The usual case, without a Python step for each image: the joined tensors, and each one's size."""
+    try:
+        values = list(given)
+        joined = torch.cat(values)
+        is_exact = joined.dtype in _WIDEST_TYPES or set(map(_dtype_of, values)) == {joined.dtype}
+        if is_exact and not _is_wrapped(joined) and not joined.is_complex():
+            return joined, list(map(Tensor.numel, values))
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        pass  # the careful way will name the cause
+    return None, []
 
 
 def _is_wrapped(tensor: Tensor) -> bool:

@@ -26,6 +26,10 @@ class Interpolation:
     triangle: bool = False
     floor: float = 0.0
 
+    @property
+    def reads_envelope(self) -> bool:
+        return self.kind not in ("trapezoid", "linear")
+
 
 _MATLAB_TENTHS = (0.0, 0.1, 0.2, 3 * 0.1, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 INTERPOLATIONS = {

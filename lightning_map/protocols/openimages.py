@@ -1,15 +1,17 @@
 """The Open Images challenge: boxes around groups, classes verified image by image, and a hierarchy of classes."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from lightning_map.inputs.columns import Column
 from lightning_map.inputs.fields import Field, LabelList, Presence
 from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Side
-from lightning_map.ops import is_among, pair_keys
+from lightning_map.ops import is_among, moved, pair_keys
 from lightning_map.protocols.base import ANY_SIZE, SIZES, Exclusion, Protocol
 from lightning_map.protocols.hierarchy import with_relatives
 from lightning_map.protocols.interpolation import INTERPOLATIONS
@@ -25,8 +27,8 @@ class GroupOf(Field):
     """`is_group_of`, kept as `iscrowd`, which is its name in Open Images converted to COCO's format."""
 
     def read(self, side: Side, other: Side) -> Column | None:
-        given = [side.column(key, (), self.default).bool() for key in ("is_group_of", self.key) if side.has(key)]
-        return given[0] | given[-1].to(given[0].device) if given else None
+        given = [side.column(key, (), self.default) for key in ("is_group_of", self.key) if side.has(key)]
+        return reduce(torch.logical_or, (moved(flags, given[0].device) for flags in given)) if given else None
 
 
 class VerifiedLabels(Exclusion):
