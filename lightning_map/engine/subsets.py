@@ -36,7 +36,9 @@ def ap_of_subsets(ordering: Ordering, subsets: Tensor) -> Tensor:
     by_threshold = [_Stretches(ordering, threshold, image, nowhere) for threshold in range(lanes.thresholds)]
 
     gt_class, order = sort_keys(ordering.gt_class)
-    gt_image = rows_at(records.ground_truth.image.masked_fill((records.ground_truth.ignored & 1).bool(), nowhere), order)
+    gt_image = rows_at(
+        records.ground_truth.image.masked_fill((records.ground_truth.ignored & 1).bool(), nowhere), order
+    )
     gt_starts = torch.searchsorted(gt_class, torch.arange(len(ordering.classes), device=lanes.device), out_int32=True)
 
     def mean_ap(some: Tensor) -> Tensor:

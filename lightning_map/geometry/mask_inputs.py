@@ -1,9 +1,10 @@
 """Check the masks that users give, dense or as run lengths, and encode them as they arrive."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from operator import itemgetter
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -67,12 +68,22 @@ def _size(side: Side, index: int) -> _Size | None:
             side.refuse(index, "masks", f"must be (N, H, W) or (N, 1, H, W), with sides to {MAX_SIDE:,}, got {shape}")
         return shape[-2], shape[-1]
     try:
-        sizes = {size_of(mask, number) for number, mask in enumerate(masks)}
+        alike = masks[:1] if set(map(type, masks)) == {dict} and _have_one_size(masks) else masks
+        sizes = {size_of(mask, number) for number, mask in enumerate(alike)}
     except RunLengthError as error:
         side.refuse(index, "masks", f"item {error.index} {error}")
     if len(sizes) > 1:
         side.refuse(index, "masks", f"differ in size: {sorted(sizes)}")
     return sizes.pop()
+
+
+def _have_one_size(masks: Sequence[Any]) -> bool:
+    """The usual case, without a Python step for each run-length mask."""
+    try:
+        sizes, _ = zip(*map(itemgetter("size", "counts"), masks), strict=True)
+        return sizes.count(sizes[0]) == len(sizes)
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _encode(side: Side) -> Iterator[Ragged]:

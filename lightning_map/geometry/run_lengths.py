@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from operator import ge, gt, lt
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_map.geometry.strips import MAX_SIDE, from_runs
 from lightning_map.inputs.columns import Ragged, on_host
-from lightning_map.ops import expand_ranges, indices_of, offsets, owners, rows_at, run_sums
+from lightning_map.ops import compare, indices_of, offsets, owners, repeat_each, rows_at, run_sums
 
 _LONGEST_NUMBER = 7  # characters: 35 bits, enough for any mask within the size limit
 
@@ -47,20 +49,22 @@ def read_run_lengths(masks: Sequence[Mapping[str, Any]], sizes: Sequence[tuple[i
         lengths, counts = torch.cat(parts), on_host([len(part) for part in parts])
 
     size = on_host(sizes).reshape(-1, 2)
-    bounds = offsets(counts)
-    bad = (run_sums(lengths, bounds) != size.prod(1)) | (run_sums(lengths < 0, bounds) > 0)
-    if bad.any():
+    bounds, pixels_before = offsets(counts), offsets(lengths)
+    first_pixel = rows_at(pixels_before, bounds)
+    bad = first_pixel.diff() != size.prod(1)
+    if bad.any() or (lengths.numel() and lengths.min() < 0):
+        bad |= run_sums(lengths < 0, bounds) > 0
         index = int(indices_of(bad)[0])
         raise RunLengthError(index, f"has run lengths that do not fill its size {list(sizes[index])}")
 
     # Runs alternate, starting with the pixels that are not set.
-    mask, pair = expand_ranges(torch.zeros_like(counts), counts // 2)
-    run = rows_at(bounds, mask) + 2 * pair + 1
-    filled = indices_of(rows_at(lengths, run))
-    mask, run = rows_at(mask, filled), rows_at(run, filled)
-    pixels_before = offsets(lengths)
-    start = rows_at(pixels_before, run) - rows_at(pixels_before, rows_at(bounds, mask))
-    return from_runs(mask, start, start + rows_at(lengths, run), size)
+    mask = owners(counts // 2)
+    run = repeat_each(bounds[:-1] + 1 - 2 * offsets(counts // 2)[:-1], counts // 2)
+    run += torch.arange(0, 2 * len(run), 2, device=run.device)
+    start, length = rows_at(pixels_before, run).sub_(rows_at(first_pixel, mask)), rows_at(lengths, run)
+    if not length.all():
+        mask, start, length = (rows_at(column, indices_of(length)) for column in (mask, start, length))
+    return from_runs(mask, start, length.add_(start), size)
 
 
 def _plain(listed: Any, index: int) -> Tensor:
@@ -76,28 +80,31 @@ def _decompress(texts: list[str | bytes]) -> tuple[Tensor, Tensor]:
     fourth on, a mask's number is the difference from the run two before.
     """
     encoded = [text.encode(errors="replace") if isinstance(text, str) else text for text in texts]
-    characters = on_host(list(map(len, encoded)))
-    codes = torch.from_numpy(np.frombuffer(b"".join(encoded), dtype=np.uint8) - np.uint8(48)).long()
-    text_bounds = offsets(characters)
-    is_last = codes < 32
-    is_last[text_bounds[1:][characters > 0] - 1] = True  # a cut-off number must not run into the next mask
-    last = indices_of(is_last)
-    digits = last.diff(prepend=last.new_tensor([-1]))
-    counts = run_sums(is_last, text_bounds)
-    bad = run_sums(codes >= 64, text_bounds) + run_sums(
-        (digits > _LONGEST_NUMBER) | (codes[last] >= 32), offsets(counts)
-    )
-    if bad.any():
-        raise RunLengthError(int(indices_of(bad)[0]), "has 'counts' that are not COCO's compressed run lengths")
+    text_bounds = offsets(on_host(list(map(len, encoded))))
+    codes = torch.from_numpy(np.frombuffer(b"".join(encoded), dtype=np.uint8) - np.uint8(48))
+    last = indices_of(compare(lt, codes, 32))
+    ends = pad(last + 1, (1, 0))
+    digits, bounds = ends.diff(), torch.searchsorted(last, text_bounds)
+    # A number must end where its mask does.
+    broken = indices_of(rows_at(ends, bounds) != text_bounds) - 1
+    strays = indices_of(compare(ge, codes, 64)), rows_at(last, indices_of(compare(gt, digits, _LONGEST_NUMBER)))
+    broken = torch.cat([broken, torch.searchsorted(text_bounds, torch.cat(strays), right=True) - 1])
+    if broken.numel():
+        raise RunLengthError(int(broken.min()), "has 'counts' that are not COCO's compressed run lengths")
 
-    _, place = expand_ranges(torch.zeros_like(digits), digits, codes.shape[0])
-    numbers = run_sums((codes & 31) << (5 * place), offsets(digits))
-    numbers -= (rows_at(codes, last) & 16) << (5 * digits - 4)
+    # The last character has the sign. Most numbers have no other, and few have more than two.
+    numbers = ((rows_at(codes, last) << 3).view(torch.int8) >> 3).long()
+    longer, place = indices_of(compare(gt, digits, 1)), 1
+    while longer.numel():
+        low_bits = rows_at(codes, rows_at(last, longer) - place) & 31
+        numbers.scatter_(0, longer, rows_at(numbers, longer).mul_(32).add_(low_bits))
+        place += 1
+        longer = longer[rows_at(digits, longer) > place]
 
     # Undo the differences with running sums over every other number, restarted in each mask.
-    first = rows_at(offsets(counts), owners(counts, numbers.shape[0]))
-    position = torch.arange(numbers.shape[0], device=numbers.device) - first
-    padded = torch.cat([numbers.new_zeros(2), numbers, numbers.new_zeros(numbers.shape[0] % 2)])
-    sums = padded.view(-1, 2).cumsum(0).view(-1)
-    restart = first + torch.where(position == 0, 0, 2 - (position & 1))
-    return sums[2 : 2 + numbers.shape[0]] - rows_at(sums, restart), counts
+    counts, total = bounds.diff(), numbers.shape[0]
+    sums = pad(numbers, (2, total % 2)).view(-1, 2).cumsum(0).view(-1)
+    second = repeat_each(bounds[:-1] + 1, counts, total)
+    restart = torch.arange(total, device=numbers.device).sub_(second).bitwise_and_(1).add_(second)
+    first = bounds[:-1][counts > 0]
+    return sums[2 : 2 + total] - rows_at(sums, restart.scatter_(0, first, first)), counts

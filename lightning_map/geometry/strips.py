@@ -8,6 +8,7 @@ dense masks quick to read, and bound noise at four times its bit-packed size.
 """
 
 from itertools import accumulate, pairwise
+from operator import gt
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch.nn.functional import pad
 from lightning_map.inputs.columns import Ragged
 from lightning_map.ops import (
     chunk_size,
+    compare,
     constant,
     expand_ranges,
     indices_of,
@@ -126,21 +128,24 @@ def _rows_of_all(parts: list[Tensor], index: Tensor) -> Tensor:
 def from_runs(mask: Tensor, start: Tensor, end: Tensor, sizes: Tensor) -> Ragged:
     """Encode the runs `start:end` of set pixels, counted down the columns, of masks of `sizes` `[n, 2]`."""
     height = rows_at(sizes[:, 0], mask)
-    first = start // height
-    run, column = expand_ranges(first, (end - 1) // height - first + 1)
-    height = rows_at(height, run)
-    top = column * height
-    rows = torch.stack([rows_at(start, run) - top, rows_at(end, run) - top]).clamp_(min=0).minimum(height)
+    column = start // height
+    rows = torch.stack([start, end]).sub_(column * height)
+    if compare(gt, rows[1], height).any():  # few runs go on into the next column
+        run, column = expand_ranges(column, (end - 1) // height - column + 1)
+        mask, start, end, height = (rows_at(values, run) for values in (mask, start, end, height))
+        rows = torch.stack([start, end]).sub_(column * height).clamp_(min=0).minimum(height)
     bit = 1 << (column & 7)
 
     span = int((((sizes[:, 1] + 7) // 8) * (sizes[:, 0] + 1)).max()) if sizes.numel() else 1
-    keys = rows.add_((column >> 3) * (height + 1) + rows_at(mask, run) * span).view(-1)
+    keys = rows.add_((column >> 3) * (height + 1) + mask * span).view(-1)
     keys, order = sort_keys(keys, span * sizes.shape[0])
     pixels = rows_at(torch.cat([bit, -bit]), order).cumsum(0)
     last = indices_of(keys.diff(append=keys.new_tensor([-1])))
     keys = rows_at(keys, last).long()
-    changes = (keys % span).mul_(256).add_(rows_at(pixels, last))
-    return Ragged(_compact(changes, span), (keys // span).bincount(minlength=sizes.shape[0]))
+    firsts = torch.arange(sizes.shape[0] + 1, device=keys.device) * span
+    counts = torch.searchsorted(keys, firsts).diff()
+    changes = keys.sub_(repeat_each(firsts[:-1], counts, len(keys))).mul_(256).add_(rows_at(pixels, last))
+    return Ragged(_compact(changes, span), counts)
 
 
 def to_dense(changes: Tensor, height: int, width: int) -> Tensor:
