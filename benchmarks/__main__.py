@@ -25,6 +25,7 @@ SUITES = {
     "volumes": "tasks",
     "open_images": "tasks",
     "without_peers": "tasks",
+    "features": "features",
     "files": "files",
     "memory": "processes",
     "ranks": "processes",

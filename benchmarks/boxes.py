@@ -11,7 +11,6 @@ from benchmarks import peers
 from benchmarks.harness import Options, against, fed, header, moved, ms, race, row, summary, whole_batches
 from lightning_map import MeanAveragePrecision
 from lightning_map.functional import mean_average_precision
-from lightning_map.protocols import PROTOCOLS
 from tests.support.simulated_device import recording, simulated_device
 from tests.support.workloads import WORKLOADS, Images, generate, untrained_detr
 
@@ -39,14 +38,9 @@ def boxes(options: Options) -> None:
 def interfaces(options: Options) -> None:
     preds, target = load("coco", options)
     metric = fed(preds, target)
-    federated = [image | {"neg_category_ids": torch.arange(0, 80, 8, device=options.device)} for image in target]
     calls: dict[str, Any] = {
         "`compute`": metric.compute,
         "`compute`, `class_metrics=True`": fed(preds, target, class_metrics=True).compute,
-        **{
-            f"`compute`, {name}": fed(preds, federated if name == "lvis" else target, protocol=name).compute
-            for name in list(PROTOCOLS)[1:]
-        },
         "`report().scalars()`": lambda: metric.report().scalars(),
         "`str(report())`": lambda: str(metric.report()),
         "`diagnose()`": metric.diagnose,

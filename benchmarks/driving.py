@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Options, check_agreement, fed, has_peer, header, moved, ms, race, row
-from benchmarks.spaces import SPACES, generate
+from benchmarks.spaces import SPACES, Space, generate
 from tests.support.naive_nuscenes import CLASSES, DISTANCES, ERRORS, UNDEFINED, kept
 from tests.support.workloads import Images
 
@@ -19,7 +19,7 @@ ATTRIBUTES = ("vehicle.moving", "vehicle.parked", "vehicle.stopped", "")
 def nuscenes(options: Options) -> None:
     if not has_peer("nuscenes"):
         return
-    preds, target = _samples(options.seed)
+    preds, target = samples(SPACES["nuScenes"], options.seed)
     tenth = len(preds) // 10
     on_device = moved(preds, options.device), moved(target, options.device)
     ours = race({"ours": partial(_figures, *on_device)}, options.runs)["ours"]
@@ -35,9 +35,9 @@ def nuscenes(options: Options) -> None:
     row(ms(ours), ms(theirs), f"{theirs / ours:.0f}x")
 
 
-def _samples(seed: int) -> tuple[Images, Images]:
+def samples(space: Space, seed: int) -> tuple[Images, Images]:
     """In world coordinates, with something for each filter to delete."""
-    preds, target = generate(SPACES["nuScenes"], seed)
+    preds, target = generate(space, seed)
     generator = torch.Generator().manual_seed(seed)
     for index, (pred, truth) in enumerate(zip(preds, target, strict=True)):
         corner = torch.rand(3, generator=generator) * torch.tensor([2000, 2000, 0])

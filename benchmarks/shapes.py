@@ -40,10 +40,10 @@ def masks(options: Options) -> None:
 
 def _ellipses(options: Options) -> list[Images]:
     sides = generate(replace(WORKLOADS["coco"], images=MASK_IMAGES), options.seed)
-    return [moved(list(map(_with_ellipse, side)), options.device) for side in sides]
+    return [moved(list(map(with_ellipse, side)), options.device) for side in sides]
 
 
-def _with_ellipse(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def with_ellipse(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     x, y, width, height = box_convert(image["boxes"], "xyxy", "cxcywh").T[..., None, None]
     rows, columns = torch.arange(MASK_SIZE[0])[:, None], torch.arange(MASK_SIZE[1])
     return image | {"masks": ((columns - x) / width) ** 2 <= 0.25 - ((rows - y) / height) ** 2}
@@ -114,8 +114,8 @@ def _faster_boundaries(preds: Images, target: Images, transposed: bool) -> list[
     return list(evaluator.stats[:12])
 
 
-def keypoints(options: Options) -> None:
-    generator = torch.Generator().manual_seed(options.seed)
+def keypoint_images(workload: Workload, seed: int) -> tuple[Images, Images]:
+    generator = torch.Generator().manual_seed(seed)
     pose = torch.rand(17, 2, generator=generator)
 
     def with_keypoints(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -124,8 +124,12 @@ def keypoints(options: Options) -> None:
         keypoints = torch.cat([points, torch.randint(3, (len(near), 17, 1), generator=generator)], 2)
         return image | {"keypoints": keypoints, "area": (far - near).double().prod(2)[:, 0]}
 
-    sides = generate(Workload(5_000, 1, 2.5, 20), options.seed)
-    preds, target = (moved(list(map(with_keypoints, side)), options.device) for side in sides)
+    preds, target = (list(map(with_keypoints, side)) for side in generate(workload, seed))
+    return preds, target
+
+
+def keypoints(options: Options) -> None:
+    preds, target = (moved(side, options.device) for side in keypoint_images(Workload(5_000, 1, 2.5, 20), options.seed))
 
     def ours() -> list[float]:
         return summary(preds, target, iou_type="keypoints")
@@ -142,12 +146,13 @@ def keypoints(options: Options) -> None:
     row(*against(race(contestants, options.runs, agree=True), peers.LIBRARIES))
 
 
-def rotated(options: Options) -> None:
-    def turned(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        boxes = box_convert(image["boxes"], "xyxy", "cxcywh")
-        # The angle drifts across the image, so that neighbours, and a detection and its truth, nearly share it.
-        return image | {"boxes": torch.cat([boxes, boxes[:, :2].sum(1, keepdim=True) / 3], 1)}
+def turned(image: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    boxes = box_convert(image["boxes"], "xyxy", "cxcywh")
+    # The angle drifts across the image, so that neighbours, and a detection and its truth, nearly share it.
+    return image | {"boxes": torch.cat([boxes, boxes[:, :2].sum(1, keepdim=True) / 3], 1)}
 
+
+def rotated(options: Options) -> None:
     def fields(images: Images) -> dict[str, list[Any]]:
         boxes = peers.column(images, "boxes").astype(np.float64)
         boxes[:, 4] = -np.radians(boxes[:, 4])
