@@ -23,6 +23,8 @@ RANGES = {
 CLASSES = tuple(RANGES)
 _PARKED_IN_RACKS = ("bicycle", "motorcycle")
 _BOX_WIDTH = 7
+# Metres. Nothing so far from the vehicle is annotated, and few places on nuScenes' maps are so near their origin.
+_BEYOND_SIGHT = 250
 
 
 class Filters(Exclusion):
@@ -36,6 +38,10 @@ class Filters(Exclusion):
 
     def dropped_ground_truth(self, instances: Instances, geometry: "Geometry") -> Tensor:
         fields = instances.gt_fields
+        has_no_ego = rows_at((instances.image_fields["ego_position"] == 0).all(1), instances.ground_truth.image)
+        instances.count_later(
+            "no_ego_position", has_no_ego & (lengths(fields["boxes"][:, :2].double()) > _BEYOND_SIGHT)
+        )
         is_unseen: Tensor = fields["num_points"] == 0
         return is_unseen | _filtered(instances, instances.ground_truth, fields["boxes"], geometry.protocol)
 
@@ -82,7 +88,7 @@ def _refuse_too_many(instances: Instances, protocol: Protocol) -> None:
     if most > protocol.max_detections[-1]:
         raise ValueError(
             f"There are {most:,} detections in {instances.name_of(sample)}, but nuScenes allows "
-            f"{protocol.max_detections[-1]:,} in a sample. Keep the best, or raise `max_detection_thresholds`."
+            f"{protocol.max_detections[-1]:,} for each. Keep the best, or raise `max_detection_thresholds`."
         )
 
 

@@ -16,7 +16,7 @@ _MESSAGES = {
         "out. An untrained model gives such boxes; so does a wrong `box_format` (now {box_format!r})."
     ),
     "negative_size": (
-        "{count:,} predicted box(es) have a negative side, and count as false positives. An untrained model gives such "
+        "{count:,} predicted box(es) have a negative size, and count as false positives. An untrained model gives such "
         "boxes; so do numbers that are not in the order of `box_format` (now {box_format!r})."
     ),
     "beyond_limit": (
@@ -35,6 +35,10 @@ _MESSAGES = {
     "unverified": (
         "{count:,} image(s) have neither 'pos_category_ids' nor 'neg_category_ids' in their target, so only classes "
         "with a box can have false positives in them. The official Open Images values need the image labels."
+    ),
+    "no_ego_position": (
+        "{count:,} target box(es) lie hundreds of metres from the origin, so they are out of range and do not count. "
+        "With boxes in world coordinates, give each target its 'ego_position'."
     ),
     "ambiguous_ids": (
         "`image_id` does not identify the images: it is missing from some, or different images share one. It is not "
