@@ -9,7 +9,7 @@ import shlex
 import warnings
 
 import torch
-from pytorch_lightning import LightningModule, Trainer, seed_everything
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from shapes import CLASS_NAMES, Shapes, Target, collate
@@ -61,7 +61,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*does not have many workers")  # drawing shapes needs none
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of an API that newer torch deprecates
 
-    seed_everything(0, verbose=False)
+    torch.manual_seed(0)
     batch_size = max(BATCH_SIZE // args.devices, 1)
     train = DataLoader(Shapes("train", args.train_images), batch_size, shuffle=True, collate_fn=collate)
     val = DataLoader(Shapes("val", args.val_images), batch_size, collate_fn=collate)

@@ -73,6 +73,7 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+@torch.inference_mode(False)  # Gloo fills the buffers from its own thread, which older torch leaves outside that mode
 def gather_bytes(data: Tensor, group: Any = None) -> list[Tensor]:
     """Every rank's 1-D `data`, in two collectives: the lengths, then the data padded to the longest."""
     lengths = data.new_empty(dist.get_world_size(group), dtype=torch.int64)

@@ -72,12 +72,18 @@ class RotatedBoxes(BoxGeometry):
 
 def polygons_of(boxes: Tensor, box_format: str) -> Tensor:
     """`[n, 5]` or `[n, 8]` boxes as polygons `[2, 4, n]`."""
-    corners = boxes.double()
-    if box_format != "xyxyxyxy":
-        from torchvision.ops import box_convert  # slow to import
-
-        corners = box_convert(corners, box_format, "xyxyxyxy")
-    return corners.reshape(-1, 4, 2).permute(2, 1, 0).contiguous()
+    if box_format == "xyxyxyxy":
+        return boxes.double().reshape(-1, 4, 2).permute(2, 1, 0).contiguous()
+    # In the order of torchvision's `box_convert`, so that the corners round as they do there.
+    x, y, width, height, degrees = boxes.double().unbind(1)
+    radians = degrees * math.pi / 180
+    cos, sin = radians.cos(), radians.sin()
+    along_x, along_y, down_x, down_y = width * cos, width * sin, height * sin, height * cos
+    if box_format == "cxcywhr":
+        x, y = x - along_x / 2 - down_x / 2, y - down_y / 2 + along_y / 2
+    far_x, far_y = x + along_x, y - along_y
+    corners = x, far_x, far_x + down_x, x + down_x, y, far_y, far_y + down_y, y + down_y
+    return torch.stack(corners).view(2, 4, boxes.shape[0])
 
 
 def _at(polygons: Tensor, index: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_map.inputs.fields import Layout
 
@@ -32,12 +33,21 @@ def as_mapping(image: Any, layout: Layout) -> Any:
 
 def _in_format(upright: Any, corners: Any, box_format: str) -> Any:
     """From `xyxy` boxes `[n, 4]`, or for a rotated format, from `corners` `[n, 4, 2]` if there are any."""
-    from torchvision.ops import box_convert  # slow to import
-
     if corners is not None and box_format in ("xyxyxyxy", "xywhr", "cxcywhr"):
-        return box_convert(torch.as_tensor(corners).flatten(1), "xyxyxyxy", box_format)
-    return (
-        box_convert(torch.as_tensor(upright).double(), "xyxy", box_format)
-        if box_format in ("xywh", "cxcywh")
-        else upright
-    )
+        points = torch.as_tensor(corners).flatten(1)
+        return points if box_format == "xyxyxyxy" else _rotated(points, box_format)
+    if box_format not in ("xywh", "cxcywh"):
+        return upright
+    near, far = torch.as_tensor(upright).double().split(2, 1)
+    return torch.cat([near if box_format == "xywh" else (near + far) / 2, far - near], 1)
+
+
+def _rotated(corners: Tensor, box_format: str) -> Tensor:
+    """Rectangles `[n, 8]` as `[n, 5]`, with the angle in degrees, anticlockwise, as torchvision has it."""
+    x, y, second_x, second_y, third_x, third_y, *_ = corners.double().unbind(1)
+    width, height = torch.hypot(second_x - x, second_y - y), torch.hypot(third_x - second_x, third_y - second_y)
+    radians = torch.atan2(y - second_y, second_x - x)
+    if box_format == "cxcywhr":
+        cos, sin = radians.cos(), radians.sin()
+        x, y = x + (width * cos + height * sin) / 2, y + (height * cos - width * sin) / 2
+    return torch.stack([x, y, width, height, radians.rad2deg()], 1)

@@ -12,11 +12,12 @@ from torchvision.ops import box_convert
 
 from lightning_map import MeanAveragePrecision
 from lightning_map.files.segmentations import compress
+from lightning_map.geometry.rotated import polygons_of
 from lightning_map.geometry.run_lengths import read_run_lengths
 from lightning_map.geometry.strips import from_dense, to_dense
 from lightning_map.ops import kernels
 from tests.support.coco_reference import assert_same_arrays, encode, run_pycocotools
-from tests.support.scenes import assert_identical, computed, filled, keypoint_scene, mask_scene, tied_scene
+from tests.support.scenes import assert_identical, computed, filled, keypoint_scene, mask_scene, rotated_as, tied_scene
 
 
 def with_masks(images, convert):
@@ -247,9 +248,17 @@ class TestRotatedBoxes:
     def test_equal_to_shapely(self, box_format, shift, device):
         random = torch.rand(30, 5, generator=torch.Generator().manual_seed(0)) * torch.tensor([90, 90, 70, 70, 720])
         boxes = torch.cat([self.SPECIAL, random]) + torch.tensor([shift, shift, 0, 0, 0])
-        corners, given = (box_convert(boxes, "cxcywhr", wanted) for wanted in ("xyxyxyxy", box_format))
+        corners, given = (rotated_as(wanted, boxes) for wanted in ("xyxyxyxy", box_format))
         overlaps = rotated_overlaps(given, given, box_format, device)
         torch.testing.assert_close(overlaps, shapely_overlaps(corners, corners), atol=1e-6, rtol=0)
+
+    @pytest.mark.parametrize("box_format", ["cxcywhr", "xywhr"])
+    def test_the_corners_are_torchvisions(self, box_format):
+        pytest.importorskip("torchvision", minversion="0.24")  # which has rotated boxes
+        random = torch.rand(200, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 720 - 100
+        boxes = torch.cat([self.SPECIAL, random])
+        corners = polygons_of(boxes, box_format).permute(2, 1, 0).flatten(1)
+        assert torch.equal(corners, box_convert(boxes, box_format, "xyxyxyxy"))
 
     def test_quadrilaterals_of_any_shape_and_direction(self, device):
         points = torch.randint(0, 7, (200, 8), generator=torch.Generator().manual_seed(1)).double()

@@ -18,6 +18,7 @@ from tests.support.scenes import (
     keypoint_scene,
     mask_scene,
     quietly,
+    rotated_as,
     rotated_scene,
     tied_scene,
     to_device,
@@ -161,7 +162,7 @@ def as_ultralytics(item):
 
 
 @pytest.mark.parametrize("convert", [as_supervision, as_ultralytics])
-@pytest.mark.parametrize("box_format", ["xyxy", "cxcywh"])
+@pytest.mark.parametrize("box_format", ["xyxy", "xywh", "cxcywh"])
 def test_other_libraries_results(convert, box_format):
     preds, target = (
         [{key: item[key] for key in item if key not in ("area", "iscrowd")} for item in side]
@@ -172,3 +173,18 @@ def test_other_libraries_results(convert, box_format):
     metric = MeanAveragePrecision(box_format, **both)
     metric.update(list(map(convert, preds)), list(map(convert, target)))
     assert_identical(metric.compute(), filled(preds, target, **both).compute())
+
+
+@pytest.mark.parametrize("box_format", ["cxcywhr", "xywhr", "xyxyxyxy"])
+def test_other_libraries_rotated_boxes(box_format):
+    boxes = torch.tensor([[50, 60, 40, 10, angle] for angle in (0, 30, 90, 135, -20, -170)], dtype=torch.float64)
+    corners, labels, scores = rotated_as("xyxyxyxy", boxes).view(-1, 4, 2), torch.arange(6), torch.ones(6)
+    upright = torch.cat(corners.aminmax(dim=1), 1)
+    obb = SimpleNamespace(xyxy=upright, xyxyxyxy=corners.float(), conf=scores, cls=labels.float())
+    fields = {"class_id": labels.numpy(), "confidence": scores.numpy(), "data": {"xyxyxyxy": corners.numpy()}}
+    target = [{"boxes": rotated_as(box_format, boxes), "labels": labels}]
+    for found in (
+        SimpleNamespace(boxes=None, obb=obb, masks=None, keypoints=None, orig_shape=(99, 99)),
+        SimpleNamespace(xyxy=upright.numpy(), mask=None, **fields),
+    ):
+        assert mean_average_precision([found], target, box_format=box_format, iou_thresholds=[0.9999])["map"] == 1

@@ -119,6 +119,8 @@ def test_figures_from_the_definition(preds, target, arguments, expected, device)
     ["uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "float16", "bfloat16", "float64"],
 )
 def test_every_box_dtype(dtype, device):
+    if not hasattr(torch, dtype):
+        pytest.skip("this torch has no wide unsigned integers")
     preds, target = tied_scene(1, step=13)
     cast = {"boxes": lambda boxes: boxes.to(getattr(torch, dtype))}
     assert_identical(computed(changed(preds, **cast), changed(target, **cast), device), computed(preds, target))

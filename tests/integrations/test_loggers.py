@@ -86,6 +86,7 @@ def without_digest(key):
 
 
 def mlflow_logger(folder, package=LIGHTNING, **arguments):
+    pytest.importorskip("mlflow")
     return importlib.import_module(package).loggers.MLFlowLogger(tracking_uri=(folder / "mlruns").as_uri(), **arguments)
 
 
@@ -99,7 +100,7 @@ def mlflow_images(logger):
 
 
 def dvclive_logger(kind):
-    return importlib.import_module(f"dvclive.{kind}").DVCLiveLogger(dir="live", save_dvc_exp=False, dvcyaml=None)
+    return pytest.importorskip(f"dvclive.{kind}").DVCLiveLogger(dir="live", save_dvc_exp=False, dvcyaml=None)
 
 
 def dvclive_series(folder):
@@ -201,8 +202,7 @@ def wandb_rows(folder):
 
 
 def test_wandb_keeps_the_names_and_gets_the_images(tmp_path):
-    import wandb
-
+    wandb = pytest.importorskip("wandb")
     logger = loggers.WandbLogger(save_dir=tmp_path, offline=True)
     try:
         fitted(logger)

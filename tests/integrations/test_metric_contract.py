@@ -63,6 +63,8 @@ def test_takes_torchmetrics_arguments_in_order():
     ids=str,
 )
 def test_keys_shapes_and_dtypes_are_torchmetrics(arguments):
+    if arguments.keys() & {"extended_summary", "max_detection_thresholds"}:
+        pytest.importorskip("torchmetrics", minversion="1.4")  # whose keys these are
     preds, target = (
         [item | {"masks": torch.ones(len(item["labels"]), 4, 4, dtype=torch.bool)} for item in side]
         for side in (PREDS, TARGET)

@@ -105,7 +105,7 @@ def test_a_compiled_step_breaks_its_graph_once(call):
     feed = call(metric)
 
     def step(scores):
-        feed([PREDS[0] | {"scores": scores.sqrt()}], TARGET[:1])
+        feed([{**PREDS[0], "scores": scores.sqrt()}], TARGET[:1])
         return scores.cos()
 
     torch.compiler.reset()

@@ -102,6 +102,15 @@ def rotated_scene(seed):
     ]
 
 
+def rotated_as(box_format, boxes):
+    """`cxcywhr` boxes in any rotated format. With y pointing down, a positive angle turns them anticlockwise."""
+    x, y, width, height, degrees = boxes.double()[:, :, None].unbind(1)
+    across, down = torch.tensor([[-0.5, 0.5, 0.5, -0.5], [-0.5, -0.5, 0.5, 0.5]])
+    offsets = torch.complex(across * width, down * height) * torch.exp(-1j * degrees.deg2rad())
+    corners = torch.view_as_real(torch.complex(x, y) + offsets).flatten(1)
+    return {"cxcywhr": boxes, "xywhr": torch.cat([corners[:, :2], boxes[:, 2:]], 1), "xyxyxyxy": corners}[box_format]
+
+
 def federated_scene(seed):
     preds, target = tied_scene(seed)
     return preds, [item | {"neg_category_ids": [0], "not_exhaustive_category_ids": [1]} for item in target]
