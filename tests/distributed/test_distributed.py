@@ -200,7 +200,8 @@ def annotated(side):
 @pytest.mark.parametrize(
     ("arguments", "change"),
     [
-        *(({"protocol": protocol}, annotated) for protocol in PROTOCOLS),
+        # Those for other shapes meet their ranks in `test_every_feature`.
+        *(({"protocol": name}, annotated) for name, rules in PROTOCOLS.items() if "xyxy" in (rules.shapes or ["xyxy"])),
         ({"average": "micro"}, dict),
         ({"extended_summary": True}, dict),
         ({"extended_summary": True, "average": "micro"}, dict),

@@ -1,5 +1,7 @@
 """Each image counts once, and no real image is dropped, whoever dealt them. The ranks are simulated here."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -110,13 +112,19 @@ def outcome(shards, call=MeanAveragePrecision.report):
     return with_warnings(as_ranks, call, metrics) if len(shards) > 1 else with_warnings(call, metrics[0])
 
 
-def assert_each_once(shards, pairs):
+def assert_each_once(shards, pairs, expected=None):
     """Returns the warnings."""
-    (report, warned), (expected, _) = outcome(shards), outcome([pairs])
+    (report, warned), expected = outcome(shards), outcome([pairs])[0] if expected is None else expected
     assert len(report.image_ids) == len(pairs)
     assert report.instances.tolist() == expected.instances.tolist()
     assert report.scalars()["map"] == pytest.approx(expected.scalars()["map"], abs=0.01, nan_ok=True)
     return warned
+
+
+@cache
+def with_its_report(kind, images, seed, ids):
+    pairs = named(data_set(kind, images, seed), IDS[ids])
+    return pairs, outcome([pairs])[0]
 
 
 @pytest.mark.parametrize("ids", IDS)
@@ -124,8 +132,8 @@ def assert_each_once(shards, pairs):
 @pytest.mark.parametrize("deal", DEALS, ids=lambda deal: deal.__name__)
 def test_copies_count_once(deal, kind, ids):
     for seed, (images, world) in enumerate([(49, 4), (47, 2), (48, 3)]):
-        pairs = named(data_set(kind, images, seed), IDS[ids])
-        assert not assert_each_once(dealt(pairs, deal(images, world)), pairs)
+        pairs, expected = with_its_report(kind, images, seed, ids)
+        assert not assert_each_once(dealt(pairs, deal(images, world)), pairs, expected)
 
 
 @pytest.mark.parametrize("ids", IDS)
@@ -159,7 +167,7 @@ def test_blank_copies_go_with_those_that_can_be_told():
 @pytest.mark.parametrize("world", [1, 2, 4])
 def test_no_real_image_is_dropped(world, name, kind):
     if kind == "video" and world == 2 and name and name(5) == 5:
-        return  # ids and ground truth both say that the second rank repeats the first
+        pytest.skip("ids and ground truth both say that the second rank repeats the first")
     pairs = data_set(kind, 24)
     for shards in ([pairs[rank::world] for rank in range(world)], np.array_split(np.array(pairs, object), world)):
         report, warned = outcome([named(shard, name) for shard in shards])

@@ -76,21 +76,23 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("mode", ["autocast", "inference", "deterministic", "bfloat16 default"])
-def test_modes_change_nothing(mode, case, device):
+def test_modes_change_nothing(case, device):
     preds, target, arguments = case
-    expected = filled(preds, target, device, **arguments)
-    with {
+    plain = filled(preds, target, device, **arguments)
+    expected, expected_more = quietly(plain.compute), everything(plain)
+    modes = {
         "autocast": lambda: torch.autocast(device.type, torch.bfloat16),
         "inference": torch.inference_mode,
         "deterministic": deterministic,
         "bfloat16 default": lambda: default_dtype(torch.bfloat16),
-    }[mode]():
-        metric = filled(preds, target, device, **arguments)
-        result, more = quietly(metric.compute), everything(metric)
-    assert_identical(result, quietly(expected.compute))
-    assert_identical(result, quietly(metric.compute))
-    assert more == everything(expected)
+    }
+    for name, mode in modes.items():
+        with mode():
+            metric = filled(preds, target, device, **arguments)
+            result, more = quietly(metric.compute), everything(metric)
+        assert more == expected_more, name
+        assert_identical(result, expected)
+        assert_identical(result, quietly(metric.compute))
 
 
 def test_half_boxes_under_the_other_half_type_s_autocast(device):
@@ -141,6 +143,8 @@ class NoMeta(TorchDispatchMode):
 
 def test_no_tensor_is_made_on_the_default_device(case, accelerator):
     preds, target, arguments = case
+    if "masks" in preds[0] and torch.__version__ < "2.9":
+        pytest.skip("older torch cannot run `as_subclass` in this test's dispatch mode")
     device = torch.empty(0, device=accelerator).device
     metric = MeanAveragePrecision(extended_summary=True, **arguments).to(device)
     preds, target = to_device(preds, device), to_device(target, device)
@@ -156,6 +160,7 @@ NOT_IN_THE_TABLE = {"_to_copy", "copy", "detach", "lift_fresh", "scalar_tensor"}
 TABLE_NAMES = {
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
+    "_embedding_bag_forward_only": "nn.functional.embedding_bag",
     "_unique2": "unique",
     "index": "__getitem__",
     "segment_reduce": "_segment_reduce",

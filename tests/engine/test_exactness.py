@@ -19,15 +19,15 @@ def assert_same_per_detection(metric, evaluator):
     """Each detection is a hit, a false positive or ignored in each lane, as in `evalImgs`."""
     records = quietly(metric._evaluation).tables.by_class["bbox"]
     lanes = Lanes(metric._settings.scoring.protocols["bbox"], records.device)
-    found = records.detections
+    label, image_of, score = (getattr(records.detections, name).cpu() for name in ("label", "image", "score"))
     lane_outcomes = [
         [torch.stack(records.outcomes(lanes, threshold, area)) for threshold in range(lanes.thresholds)]
         for area in range(lanes.areas)
     ]
     outcomes = [torch.stack(in_area, 1).cpu().numpy() for in_area in lane_outcomes]
     for entry in filter(None, evaluator.evalImgs):
-        group = ((found.label == entry["category_id"]) & (found.image == entry["image_id"])).nonzero()[:, 0]
-        by_score = group[found.score[group].argsort(descending=True, stable=True)][: len(entry["dtIds"])].tolist()
+        group = ((label == entry["category_id"]) & (image_of == entry["image_id"])).nonzero()[:, 0]
+        by_score = group[score[group].argsort(descending=True, stable=True)][: len(entry["dtIds"])].tolist()
         hit, counted = outcomes[evaluator.params.areaRng.index(entry["aRng"])][..., by_score]
         skipped = entry["dtIgnore"].astype(bool)
         np.testing.assert_array_equal(counted, ~skipped)

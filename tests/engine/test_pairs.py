@@ -26,7 +26,6 @@ def crowded_image(rng, scale, shift, box_format, dtype):
 
 
 @pytest.mark.parametrize("protocol", ["coco", "voc12", "yolov5"])
-@pytest.mark.parametrize("crowded", [0, 1000])
 @pytest.mark.parametrize(
     ("scale", "shift"),
     [
@@ -42,10 +41,9 @@ def crowded_image(rng, scale, shift, box_format, dtype):
         (1e-5, 47.3),
     ],
 )
-def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
+def test_no_edge_is_lost(protocol, scale, shift, device, monkeypatch):
     if protocol == "voc12" and scale < 0.1:
         pytest.skip("the protocol refuses normalised boxes")
-    monkeypatch.setattr(candidates, "CROWDED", crowded)
     monkeypatch.setattr(candidates, "is_many", lambda *_: True)
     rng = np.random.default_rng(0)
     for box_format in ("xyxy", "xywh", "cxcywh"):
@@ -56,6 +54,10 @@ def test_no_edge_is_lost(protocol, crowded, scale, shift, device, monkeypatch):
             rules = settings.scoring.protocols["bbox"]
             assignment = Assignment(settings.geometries["bbox"](instances, settings.shape_options, rules), rules)
             every_pair = assignment.edges(0.0)
+            pairs, overlap = torch.stack([every_pair.row, every_pair.gt]).cpu(), every_pair.overlap.cpu()
             for least in (0.01, 0.1, 0.25, 1 / 3, 0.5, 0.75, 1 - 1e-10):
-                edges, expected = assignment.edges(least), every_pair.filter(every_pair.overlap >= least)
-                assert torch.equal(torch.stack([edges.row, edges.gt]), torch.stack([expected.row, expected.gt]))
+                expected = pairs[:, overlap >= least]
+                for crowded in (0, 1000):
+                    monkeypatch.setattr(candidates, "CROWDED", crowded)
+                    edges = assignment.edges(least)
+                    assert torch.equal(torch.stack([edges.row, edges.gt]).cpu(), expected), (least, crowded)

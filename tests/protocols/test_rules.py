@@ -1,5 +1,6 @@
 """Each rule of each protocol on a case small enough to work out by hand. Changing any one rule fails one of them."""
 
+from collections import defaultdict
 from dataclasses import fields, replace
 from typing import Literal, get_args, get_origin
 
@@ -172,13 +173,21 @@ def other_values(field, value):
     return [choice for choice in dict.fromkeys(choices) if choice != value]
 
 
+@pytest.fixture(scope="module")
+def cases_by_field():
+    """All cases for each field. One that notices a change moves to the front, as it will likely notice the next."""
+    return defaultdict(lambda: list(CASES))
+
+
 @pytest.mark.parametrize("name", RULES)
-def test_every_changed_rule_is_noticed(name):
+def test_every_changed_rule_is_noticed(name, cases_by_field):
     protocol, unnoticed = RULES[name], []
     for field in (field for field in fields(Protocol) if field.name not in TESTED_ELSEWHERE):
         for value in other_values(field, getattr(protocol, field.name)):
-            changed = replace(protocol, **{field.name: value})
-            if all(measure(changed) == expected(case, name) for case, (measure, *_) in CASES.items()):
+            changed, cases = replace(protocol, **{field.name: value}), cases_by_field[field.name]
+            if noticed := next((case for case in cases if CASES[case][0](changed) != expected(case, name)), None):
+                cases.insert(0, cases.pop(cases.index(noticed)))
+            else:
                 unnoticed.append((field.name, value))
     # An ignored group is a region but for rare cases, which the tests of Open Images have.
     assert unnoticed == [("crowds", "ignored_group")] * (protocol.crowds == "region")

@@ -104,49 +104,72 @@ def _from_host(host):
     return Sim(host)
 
 
-def _mapped(function, value):
-    """Quicker than torch's pytrees, which would take most of a test's time."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    return [_mapped(function, item) for item in value] if isinstance(value, (list, tuple)) else value
+# These functions run for every op, and so take much of the suite's time: hence no pytrees, and no idle contexts.
+def _unwrapped(values, tensors):
+    """`values` with the hosts in place of the `sim` tensors. It adds all tensors to `tensors`."""
+    hosts = []
+    for value in values:
+        if type(value) is Sim:
+            tensors.append(value)
+            value = value.host
+        elif type(value) in (list, tuple):
+            value = _unwrapped(value, tensors)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+        hosts.append(value)
+    return hosts
+
+
+def _wrapped(result, written):
+    """`written` has the arguments that the op may have changed, by the ids of their hosts."""
+    if isinstance(result, torch.Tensor):
+        return _resized(written[id(result)], result) if id(result) in written else Sim(result)
+    if isinstance(result, (list, tuple)):
+        items = [_wrapped(item, written) for item in result]
+        return tuple(items) if isinstance(result, tuple) else items
+    return result
+
+
+def _in_mode(inference, function, /, *args, **kwargs):
+    if inference == torch.is_inference_mode_enabled():
+        return function(*args, **kwargs)
+    with torch._C._InferenceMode(inference):
+        return function(*args, **kwargs)
 
 
 def _call(func, /, *args, **kwargs):
-    if _decomposes(func):
+    decomposes, is_mutable = _traits(func)
+    if decomposes:
         return func.decompose(*args, **kwargs)
-    op, tensors = func.overloadpacket, []
-
-    def unwrap(tensor):
-        tensors.append(tensor)
-        return tensor.host if isinstance(tensor, Sim) else tensor
-
-    host_args, host_kwargs = _mapped(unwrap, args), {key: _mapped(unwrap, value) for key, value in kwargs.items()}
-    on_device = [tensor for tensor in tensors if isinstance(tensor, Sim)]
-    is_mixed = bool(on_device) and any(tensor.ndim and not isinstance(tensor, Sim) for tensor in tensors)
-    if is_mixed and op is not aten.copy_ and not (op in _TAKES_HOST_INDICES and isinstance(args[0], Sim)):
-        raise RuntimeError(f"Expected all tensors to be on the same device in {func}")
-    to_host = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
+    tensors = []
+    host_args = _unwrapped(args, tensors)
+    host_kwargs = dict(zip(kwargs, _unwrapped(kwargs.values(), tensors))) if kwargs else {}
+    on_device = on_host = is_inference = to_host = False
+    for tensor in tensors:
+        if type(tensor) is Sim:
+            on_device, is_inference = True, is_inference or tensor.host.is_inference()
+        elif tensor.ndim:
+            on_host = True
+    if is_mixed := on_device and on_host:
+        op = func.overloadpacket
+        if op is not aten.copy_ and not (op in _TAKES_HOST_INDICES and isinstance(args[0], Sim)):
+            raise RuntimeError(f"Expected all tensors to be on the same device in {func}")
     if kwargs.get("device") is not None:
-        host_kwargs["device"] = _CPU
-    with torch.inference_mode(any(tensor.host.is_inference() for tensor in on_device)):
-        result = func(*host_args, **host_kwargs)
+        to_host, host_kwargs["device"] = torch.device(kwargs["device"]).type == "cpu", _CPU
+    result = _in_mode(is_inference, func._op, *host_args, **host_kwargs)
     for record in _records:
         _note(record, func, args, kwargs, tensors, crosses=to_host or is_mixed)
-    written = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors} if func._schema.is_mutable else {}
-
-    def wrap(host):
-        if id(host) in written:
-            return _resized(written[id(host)], host)
-        with torch.inference_mode(args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()):
-            return Sim(host)
-
-    wrapped = result if to_host else _mapped(wrap, result)
-    return tuple(wrapped) if isinstance(result, tuple) else wrapped
+    if to_host:
+        return result
+    written = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors} if is_mutable else {}
+    if func.is_view:
+        return _in_mode(args[0].is_inference(), _wrapped, result, written)
+    return _wrapped(result, written)
 
 
 @cache
-def _decomposes(func):
-    return func._can_decompose()
+def _traits(func):
+    return func._can_decompose(), func._schema.is_mutable
 
 
 def _note(record, func, args, kwargs, tensors, crosses):
