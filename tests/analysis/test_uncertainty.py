@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from lightning_map import MeanAveragePrecision
-from lightning_map.analysis.resampling import Resampled, ap_of_repeated
+from lightning_map.analysis.resampling import Resampled
+from lightning_map.engine.subsets import ap_of_subsets
 from lightning_map.results.uncertainty import interval_around, student_quantile
 from tests.support.scenes import filled, image, quietly, tied_scene
 
@@ -55,15 +56,14 @@ def covers(interval, value):
     ],
     ids=str,
 )
-def test_counts_per_image_equal_really_repeating_the_images(arguments, device):
+def test_subsets_score_as_their_images_alone_do(arguments, device):
     preds, target = tied_scene(5, images=8, classes=6)
-    for pred in preds:  # Scores tie between images only: the copies of a detection then sort side by side.
-        pred["scores"] = torch.arange(len(pred["scores"])) / 12
-    headline = report(preds, target, device, **arguments)._headline.headline()
-    for times in ([1] * 8, [1, 0] * 4, [0, 0, 0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, 1, 1], [3, 0, 1, 2, 0, 0, 1, 4]):
-        chosen = np.repeat(range(8), times)
+    subsets = torch.tensor([[1] * 8, [1, 0] * 4, [0] * 4 + [1] * 4, [1, 1, 1, 0, 1, 1, 1, 1], [1, 0, 1, 1, 0, 0, 1, 1]])
+    scored = ap_of_subsets(report(preds, target, device, **arguments)._headline, subsets.bool())
+    for subset, by_class in zip(subsets, scored, strict=True):
+        chosen = np.flatnonzero(subset)
         expected = report([preds[i] for i in chosen], [target[i] for i in chosen], **arguments).scalars()["map"]
-        assert float(ap_of_repeated(headline, torch.tensor(times)).nanmean()) == pytest.approx(expected, abs=1e-12)
+        assert float(by_class.nanmean()) == pytest.approx(expected, abs=1e-12)
 
 
 def test_the_seed_alone_decides():
