@@ -6,22 +6,46 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_map import adapters, functional
     from lightning_map.functional import draw_mistakes
-    from lightning_map.geometry import Field, Geometry, Pairs
+    from lightning_map.geometry import Field, Geometry, Pairs, ShapeOptions
+    from lightning_map.inputs.columns import Ragged
     from lightning_map.metric import MeanAveragePrecision
-    from lightning_map.protocols import Protocol
+    from lightning_map.protocols import AreaRange, Exclusion, Interpolation, Protocol
+    from lightning_map.protocols.base import TruePositiveError
+    from lightning_map.results.calibration import Calibration
     from lightning_map.results.diagnosis import Diagnosis
-    from lightning_map.results.report import Report
+    from lightning_map.results.froc import FROCCurve
+    from lightning_map.results.gallery import Gallery
+    from lightning_map.results.lrp import LRP
+    from lightning_map.results.operating import OperatingPoint
+    from lightning_map.results.report import PRCurve, Report
+    from lightning_map.results.slices import Slices
+    from lightning_map.results.uncertainty import Comparison, Interval
     from lightning_map.saved import diagnose_files, evaluate_files
 
 __version__ = "0.1.0"
 __all__ = [
+    "LRP",
+    "AreaRange",
+    "Calibration",
+    "Comparison",
     "Diagnosis",
+    "Exclusion",
+    "FROCCurve",
     "Field",
+    "Gallery",
     "Geometry",
+    "Interpolation",
+    "Interval",
     "MeanAveragePrecision",
+    "OperatingPoint",
+    "PRCurve",
     "Pairs",
     "Protocol",
+    "Ragged",
     "Report",
+    "ShapeOptions",
+    "Slices",
+    "TruePositiveError",
     "adapters",
     "diagnose_files",
     "draw_mistakes",
@@ -31,13 +55,28 @@ __all__ = [
 
 # Names load on first use, so that the command line pays for neither torchmetrics nor, for its help, torch.
 _HOMES = {
+    "AreaRange": "protocols",
+    "Calibration": "results.calibration",
+    "Comparison": "results.uncertainty",
     "Diagnosis": "results.diagnosis",
+    "Exclusion": "protocols",
+    "FROCCurve": "results.froc",
     "Field": "geometry",
+    "Gallery": "results.gallery",
     "Geometry": "geometry",
+    "Interpolation": "protocols",
+    "Interval": "results.uncertainty",
+    "LRP": "results.lrp",
     "MeanAveragePrecision": "metric",
+    "OperatingPoint": "results.operating",
+    "PRCurve": "results.report",
     "Pairs": "geometry",
     "Protocol": "protocols",
+    "Ragged": "inputs.columns",
     "Report": "results.report",
+    "ShapeOptions": "geometry",
+    "Slices": "results.slices",
+    "TruePositiveError": "protocols.base",
     "diagnose_files": "saved",
     "draw_mistakes": "functional",
     "evaluate_files": "saved",

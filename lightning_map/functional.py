@@ -52,8 +52,9 @@ def mean_average_precision(
     keypoint_sigmas: Sequence[float] | None = None,
     class_hierarchy: ClassHierarchy | None = None,
 ) -> dict[str, Any]:
-    """What `MeanAveragePrecision`, which documents the arguments, computes for these images alone.
+    """Return the dict of `MeanAveragePrecision.compute` for these images alone, without keeping any state.
 
+    `preds` and `target` are as for `MeanAveragePrecision.update`, and the other arguments are those of that class.
     The result is on the device of the predictions. Ranks do not communicate.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("preds", "target")})
@@ -83,11 +84,18 @@ def draw_mistakes(
     iou_type: str = "bbox",
     keypoint_sigmas: Sequence[float] | None = None,
 ) -> _Picture:
-    """A copy of `image` with true positives in green, false positives in red and false negatives in yellow.
+    """Return a copy of `image` with true positives in green, false positives in red and false negatives in yellow.
 
-    `image` is a PIL image, or a tensor or an array `[3, H, W]` or `[H, W, 3]`: uint8, in [0, 1], or normalised, which
-    comes back in [0, 1]. `pred` and `target` are one image's mappings, with boxes in its pixels or normalised.
-    `font` is a TrueType file, which names outside the Latin alphabet need.
+    The arguments that are not listed here are those of `MeanAveragePrecision`.
+
+    Args:
+        image: A PIL image, or a tensor or an array `[3, H, W]` or `[H, W, 3]`. Its values are uint8, in [0, 1], or
+            normalised. The result is of the same kind, but a normalised image comes back in [0, 1].
+        pred: The image's predictions, as for `update`. Boxes are in the image's pixels, or normalised.
+        target: The image's ground truth, in the same units.
+        confidence: Detections with a lower score are left out.
+        iou: The IoU threshold for a true positive.
+        font: A TrueType file. Class names outside the Latin alphabet need one.
     """
     from lightning_map.results.drawing import Pen, whole_image  # Pillow is needed for nothing else
     from lightning_map.results.photos import as_photo, in_kind_of

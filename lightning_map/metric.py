@@ -60,37 +60,11 @@ def _argument(name: str, resolved: Callable[[Protocol], Sequence[Any]] | None = 
 
 
 class MeanAveragePrecision(StateMetric):
-    """Mean average precision and recall for object detection, equal to each protocol's reference evaluator.
+    """Mean average precision (mAP) and recall for object detection, equal to each protocol's reference evaluator.
 
-    `compute`, `report`, `diagnose` and `log_to` are collective: under DDP every rank calls them, and all get the result
-    that one process would.
-
-    Args:
-        box_format: `"xyxy"`, `"xywh"` or `"cxcywh"`; for rotated boxes `"xywhr"`, `"cxcywhr"` or `"xyxyxyxy"`; for 3D
-            boxes `"xyzxyz"` or `"xyzlwh_yaw"`; for segments in time `"start_end"`. The default is `"xyxy"`, unless the
-            protocol is for 3D boxes or segments.
-        iou_type: `"bbox"`, `"segm"`, `"boundary"`, `"keypoints"`, a subclass of `Geometry`, or a tuple of them, which
-            prefixes the result keys.
-        iou_thresholds: Any number of thresholds in [0, 1]. COCO's are 0.5, 0.55, ..., 0.95.
-        rec_thresholds: The recalls at which to sample precision. COCO's are 0, 0.01, ..., 1.
-        max_detection_thresholds: The maximum numbers of detections. COCO's are 1, 10 and 100 for each image and class.
-        class_metrics: Whether `compute` gives AP and AR for each class.
-        extended_summary: Whether `compute` adds pycocotools' `ious`, `precision`, `recall` and `scores`.
-        average: `"macro"` for the mean over classes, `"micro"` to disregard the labels.
-        backend: Accepted for torchmetrics' sake; it has no effect.
-        protocol: The rules of matching, and the defaults of the other arguments: `"coco"`, `"voc07"`, `"voc12"`,
-            `"yolov5"`, `"ultralytics"`, `"lvis"`, `"lvis-fixed"`, `"openimages"`, `"dota"`, `"nuscenes"`, `"scannet"`,
-            `"activitynet"` or a `Protocol`.
-        interpolation: `"101-point"`, `"11-point"`, `"all-point"`, `"trapezoid"`, `"yolov5"`, `"ultralytics"` or
-            `"nuscenes"`.
-        area_ranges: Names and `(low, high)` areas in place of small, medium and large.
-        class_names: A sequence indexed by label, or a mapping from labels to names or from names to labels.
-        class_frequencies: LVIS's `"r"`, `"c"` or `"f"` by label, for `map_rare`, `map_common` and `map_frequent`.
-        keypoint_sigmas: One for each keypoint. The default is COCO's 17.
-        class_hierarchy: For Open Images: its nested hierarchy as `json.load` gives it, or a mapping from each class to
-            its parent or parents. A class is a label, or one of the `class_names`.
-        warn_on_many_detections: Whether to warn of detections beyond the maximum number.
-        kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
+    Call `update` for each batch. Then call `compute` for a dict of tensors, `report` for a table and curves, or
+    `log_to` to log the epoch. Under DDP, every rank must call `compute`, `report`, `diagnose`, `log_to` and `to_html`.
+    Each rank gets the result that a single process would.
 
     Example:
         >>> import torch
@@ -99,6 +73,43 @@ class MeanAveragePrecision(StateMetric):
         >>> metric.update([pred], [{"boxes": torch.tensor([[0, 0, 10, 10]]), "labels": torch.tensor([3])}])
         >>> metric.compute()["map"]
         tensor(0.9000)
+
+    An argument that is `None` takes the protocol's own value. A wrong argument raises `ValueError`.
+
+    Each argument is also an attribute, which you can set later. After the first `update`, a value that needs data that
+    the metric did not keep raises `ValueError`. Examples are another `iou_type`, a change to `"lvis"`, boxes of another
+    width, and another number of keypoints.
+
+    Args:
+        box_format: `"xyxy"`, `"xywh"` or `"cxcywh"`; for rotated boxes `"xywhr"`, `"cxcywhr"` or `"xyxyxyxy"`; for 3D
+            boxes `"xyzxyz"` or `"xyzlwh_yaw"`; for segments in time `"start_end"`. The default is `"xyxy"`, unless the
+            protocol is for 3D boxes or segments.
+        iou_type: `"bbox"`, `"segm"`, `"boundary"`, `"keypoints"`, or a subclass of `Geometry`. With a tuple of several,
+            each result key starts with its type, as in `segm_map`.
+        iou_thresholds: Any number of thresholds in [0, 1]. COCO's are 0.5, 0.55, ..., 0.95. Where shapes match by
+            distance, as under `"nuscenes"`, they are distances.
+        rec_thresholds: The recalls at which to sample precision, in place of an `interpolation`. COCO's are 0, 0.01,
+            ..., 1.
+        max_detection_thresholds: The maximum numbers of detections (`maxDets`). AP uses the largest. COCO's are 1, 10
+            and 100 for each image and class.
+        class_metrics: Whether `compute` gives AP and AR for each class.
+        extended_summary: Whether `compute` adds pycocotools' `ious`, `precision`, `recall` and `scores`.
+        average: `"macro"` for the mean over classes, or `"micro"` to ignore the labels.
+        backend: Has no effect. It is accepted so that code written for torchmetrics runs.
+        protocol: The rules of matching, and the defaults of the other arguments: `"coco"`, `"voc07"`, `"voc12"`,
+            `"yolov5"`, `"ultralytics"`, `"lvis"`, `"lvis-fixed"`, `"openimages"`, `"dota"`, `"nuscenes"`, `"scannet"`,
+            `"activitynet"` or a `Protocol`.
+        interpolation: How a precision-recall curve becomes an AP: `"101-point"`, `"11-point"`, `"all-point"`,
+            `"trapezoid"`, `"yolov5"`, `"ultralytics"` or `"nuscenes"`.
+        area_ranges: Your own size ranges in place of small, medium and large, such as `{"tiny": (0, 256)}`. Both ends
+            are included.
+        class_names: A sequence indexed by label, or a mapping from labels to names or from names to labels.
+        class_frequencies: LVIS's `"r"`, `"c"` or `"f"` by label, for `map_rare`, `map_common` and `map_frequent`.
+        keypoint_sigmas: One for each keypoint. The default is COCO's 17.
+        class_hierarchy: For Open Images: its nested hierarchy as `json.load` gives it, or a mapping from each class to
+            its parent or parents. A class is a label, or one of the `class_names`.
+        warn_on_many_detections: Whether to warn when detections beyond the maximum number are left out.
+        kwargs: The options of `torchmetrics.Metric`, such as `process_group`.
     """
 
     is_differentiable = False
@@ -154,34 +165,61 @@ class MeanAveragePrecision(StateMetric):
         super().__init__(**kwargs)
 
     def update(self, preds: Images, target: Images) -> None:
-        """Keep a copy of one batch. Each side is one mapping for each image, or one for the whole batch.
+        """Store a copy of one batch. Each side is a list with a dict for each image, or one dict for the whole batch.
 
         For an image, both sides have integer `labels` `[n]` and, by IoU type, `boxes` `[n, 4]`, `masks` `[n, H, W]` or
         `keypoints` `[n, K, 3]`. Predictions have `scores` `[n]`. Targets may add `iscrowd`, `area` and `difficult`
         `[n]`, an `image_id` and `tags`. LVIS, Open Images and nuScenes have more fields, which the manual lists.
 
-        For a whole batch, each has the images as its first axis, such as `boxes` `[B, N, 4]` and `image_id` `[B]`, and
-        an optional `valid` `[B, N]` marks the real rows.
+        For a whole batch, each field has the images as its first axis, such as `boxes` `[B, N, 4]` and `image_id`
+        `[B]`. An optional `valid` `[B, N]` marks the real rows.
+
+        Raises:
+            ValueError: If a key is missing or has the wrong shape. The batch is then not stored.
         """
         self._check_unsynced("update")
         self._append(read_batch(preds, target, self._settings.layout))
 
     def compute(self) -> dict[str, Any]:
-        """`map`, `map_50`, `mar_100` and the other values as tensors on the metric's device; -1 where undefined."""
+        """Return a dict with `map`, `map_50`, `mar_100` and the other result keys, for all batches since `reset`.
+
+        The values are float32 tensors on the metric's device, and -1 where undefined. `classes` has the integer labels.
+
+        `extended_summary=True` adds the keys below. There are `T` IoU thresholds, `R` recall points, `K` classes, `A`
+        area ranges (the first is all sizes) and `M` maximum numbers of detections.
+
+        - `precision` and `scores`: float64 `[T, R, K, A, M]`.
+        - `recall`: float64 `[T, K, A, M]`.
+        - `ious`: a read-only mapping from `(image position, label)` to a float32 matrix. Its rows are the detections by
+          descending score, and its columns are the ground truth. It is `[]` where either side has no objects.
+
+        Example:
+            >>> image = {"boxes": [[0, 0, 50, 50]], "labels": [7], "scores": [0.9]}
+            >>> metric = MeanAveragePrecision(extended_summary=True)
+            >>> metric.update([image], [image])
+            >>> result = metric.compute()
+            >>> result["precision"].shape
+            torch.Size([10, 101, 1, 4, 3])
+            >>> result["ious"][0, 7]
+            tensor([[1.]])
+        """
         evaluation = self._evaluation(for_report=False)
         return self._hinted(Summary(evaluation, self._settings), evaluation).result(self.device)
 
     def report(self) -> Report:
-        """The values for each class, with precision, recall, F1, curves and plots. Print it for a table."""
+        """Return a `Report`: AP, precision, recall and F1 for each class, curves and plots. Print it for a table."""
         return self._report()
 
     def diagnose(
         self, confidence: float = CONFIDENCE, iou: float | None = None, iou_type: str | None = None
     ) -> Diagnosis:
-        """Why the mAP is what it is: error types and their cost, the confusion matrix, and the worst images.
+        """Return a `Diagnosis`: the error types and their cost in mAP, the confusion matrix, and the worst images.
 
-        The confusion matrix is of the detections above `confidence`, matched at an overlap above `iou`: by default
-        0.45, or where shapes match by distance, within the first threshold.
+        Args:
+            confidence: The confidence threshold of the confusion matrix and of the counts for each image.
+            iou: The overlap above which the confusion matrix matches two shapes. The default is 0.45. Shapes that match
+                by distance use the first threshold.
+            iou_type: Which of several IoU types to diagnose. The default is the first.
         """
         return self._diagnosis(None, confidence, iou, iou_type)
 
@@ -201,7 +239,9 @@ class MeanAveragePrecision(StateMetric):
         reset: bool = True,
         step: int | None = None,
     ) -> Report:
-        """Log the epoch through a LightningModule, from its `on_validation_epoch_end` or the like, or a Fabric.
+        """Log the epoch's results, reset the metric, and return the `Report`.
+
+        Call it on every rank: from a hook such as `on_validation_epoch_end`, or after a Fabric's validation loop.
 
         Args:
             module: The LightningModule or the Fabric.
@@ -216,7 +256,7 @@ class MeanAveragePrecision(StateMetric):
                 reads them, but every rank must pass something other than `None`.
             slices: The tags for whose slices to log `map` and `map_50` too, or `True` for all.
             prog_bar: Whether to show `map` and `map_50` in the progress bar.
-            reset: Whether to start afresh afterwards. The sanity check always does.
+            reset: Whether to reset the metric afterwards. Lightning's sanity check always resets it.
             step: Where to log on the step axis. A Fabric's default is 0, and then one after these keys' last step.
                 Under a Trainer the default is Lightning's step, which `val_map` and the like always take.
         """
@@ -245,7 +285,11 @@ class MeanAveragePrecision(StateMetric):
         return report
 
     def to_html(self, path: str | PathLike[str], **options: Any) -> Report:
-        """Write `Report.to_html`'s page, with the diagnosis at the best confidence. Call it on every rank."""
+        """Write the report and its diagnosis as one HTML page, and return the `Report`.
+
+        Call it on every rank; rank 0 writes the file. The `options` are those of `Report.to_html`, such as `images`.
+        The diagnosis uses the report's best confidence.
+        """
         report = self._report()
         if "diagnosis" not in options:
             options["diagnosis"] = self._diagnosis(None, confidence_to_diagnose(report))
@@ -254,14 +298,17 @@ class MeanAveragePrecision(StateMetric):
         return report
 
     def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:
-        """Draw one result of `compute` or a sequence of them, by default the current one: `(figure, axes)`."""
+        """Plot one result of `compute`, or a sequence of them, and return matplotlib's `(figure, axes)`.
+
+        Without `val`, it calls `compute`. Pass `ax` to draw on your own axes.
+        """
         results = self.compute() if val is None else val
         if isinstance(results, Mapping):
             return self._draw(_scalars_of(results), ax)
         return self._draw([_scalars_of(result) for result in results], ax)
 
     def tm_to_coco(self, name: str | PathLike[str] = "tm_map_input") -> None:
-        """Write this process's images to `{name}_preds.json` and `{name}_target.json`."""
+        """Write this process's images in COCO's format, to `{name}_preds.json` and `{name}_target.json`."""
         from lightning_map.files.interop import write_coco
 
         write_coco(self._state, self._settings, name)
@@ -273,7 +320,7 @@ class MeanAveragePrecision(StateMetric):
         iou_type: str | Sequence[str] = ("bbox",),
         backend: str = "pycocotools",
     ) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
-        """Read a COCO results file and its annotations as `(preds, target)`, with `xywh` boxes."""
+        """Read a COCO results file and its annotations, and return `(preds, target)` with `xywh` boxes."""
         from lightning_map.files.interop import as_mappings
         from lightning_map.saved import load_coco
 

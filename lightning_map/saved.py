@@ -30,7 +30,7 @@ _Result = TypeVar("_Result", Evaluation, Examination)
 
 
 def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Report:
-    """The report that a validation loop would give for these files. Bad input raises `ValueError`.
+    """Evaluate saved predictions, and return the `Report` that a validation loop would. Bad input raises `ValueError`.
 
     Args:
         truth: COCO, LVIS or ActivityNet JSON, a YOLO `data.yaml`, a CSV table such as Open Images', CVAT XML, or a
@@ -61,7 +61,10 @@ def evaluate_files(truth: AnyPath, predictions: AnyPath, **options: Any) -> Repo
 def diagnose_files(
     truth: AnyPath, predictions: AnyPath, *, confidence: float = CONFIDENCE, iou: float | None = None, **options: Any
 ) -> Diagnosis:
-    """`MeanAveragePrecision.diagnose` for files; the other arguments are those of `evaluate_files`."""
+    """Return the `Diagnosis` of saved predictions.
+
+    `confidence` and `iou` are as for `MeanAveragePrecision.diagnose`, and the rest as for `evaluate_files`.
+    """
     return SavedRun(truth, [predictions], **options).diagnosis(confidence, iou)
 
 

@@ -40,7 +40,10 @@ def from_detr(
             size, whereas pretrained models predict relative to the image alone; the mask undoes that.
         sigmoid: For the models without a no-object class, such as Deformable DETR and RT-DETR, whose detections are
             the `top_k` best pairs of a query and a class.
-        top_k: See `sigmoid`.
+        top_k: How many detections to keep for each image, if `sigmoid` is set.
+
+    Returns:
+        `(preds, target)` for `update`, with `xyxy` boxes in pixels of the original images.
     """
     logits, boxes = _detr_tensors(outputs)
     if logits.shape[0] != len(targets):
@@ -101,6 +104,9 @@ def from_yolo(
         targets: YOLOv5's `[m, 6]`: image index, class, normalised `cx, cy, w, h`. Or an Ultralytics batch, which has
             those as `batch_idx`, `cls` and `bboxes`.
         image_size: The network input's `(height, width)`, or its side if it is square.
+
+    Returns:
+        `(preds, target)` for `update`, with `xyxy` boxes in pixels of the network's input.
     """
     if isinstance(targets, Mapping):
         targets = _yolo_rows(targets)

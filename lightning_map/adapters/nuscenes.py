@@ -59,7 +59,7 @@ def from_nuscenes(
     bicycle_racks: _BySample | None = None,
     class_names: ClassNames = CLASSES,
 ) -> _Images | tuple[_Images, _Images]:
-    """Convert nuScenes' records to `(preds, target)`, or without `annotations` to `preds` alone.
+    """Convert nuScenes' records, and return `(preds, target)` for `update`. Without `annotations`, return `preds`.
 
     Boxes become float64 `xyzlwh_yaw` `[n, 7]`. Samples keep the order of the `results`, and a sample's token is its
     `image_id`. Every argument has an entry for each sample, either by token or in a list of that order.

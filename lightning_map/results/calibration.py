@@ -14,20 +14,24 @@ if TYPE_CHECKING:
 
 
 class Calibration(Tabulated):
-    """The calibration of the detections that score `confidence` or more. Errors run from 0, the best, to 1.
+    """How well scores predict precision and IoU, from `Report.calibration`. Print it for a table.
 
-    `by_iou` is the bins behind `laece`, or else the reason why there are none.
+    The calibration errors run from 0, the best, to 1.
     """
 
     def __init__(self, confidence: float, threshold: str, by_outcome: Bins, by_iou: Bins | str) -> None:
+        """`by_iou` is the bins behind `laece`, or else the reason why there are none."""
+        #: Only the detections that score this or more are counted.
         self.confidence = confidence
         self._threshold, self._by_iou = threshold, by_iou
         pooled = by_outcome.pooled()
-        #: D-ECE: the mean gap between score and precision, over 10 bins, with all classes together.
+        #: The expected calibration error (D-ECE), which is the mean gap between score and precision. It uses 10 bins,
+        #: with all classes together.
         self.ece = float(pooled.errors())
+        #: The number of detections that were counted.
         self.detections = int(pooled.detections.sum())
         columns = torch.cat([pooled.detections, pooled.scores / pooled.detections, pooled.targets / pooled.detections])
-        #: `low`, `high`, `detections`, `mean_score` and `precision` of each of those bins.
+        #: A dict for each of the 10 bins, with `low`, `high`, `detections`, `mean_score` and `precision`.
         self.bins: list[dict[str, Any]] = [
             {"low": index / ECE_BINS, "high": (index + 1) / ECE_BINS}
             | {"detections": int(count), "mean_score": score, "precision": precision}
@@ -36,18 +40,23 @@ class Calibration(Tabulated):
 
     @property
     def laece(self) -> float:
-        """The mean gap between score and IoU, which is 0 for a false positive: over 25 bins, and then over classes."""
+        """The localisation-aware calibration error (LaECE), which is the mean gap between score and IoU.
+
+        A false positive has IoU 0. The mean is over 25 bins, and then over the classes. It raises `ValueError` if the
+        report has no IoUs, as when shapes match by distance.
+        """
         if isinstance(self._by_iou, str):
             raise ValueError(f"`laece` needs the IoU of each true positive, but {self._by_iou}")
         return self._by_iou.mean_error()
 
     def to_dict(self) -> dict[str, Any]:
+        """Return `confidence`, `detections`, `ece`, `laece` and `bins`, ready for JSON."""
         data = {"format_version": FORMAT_VERSION, "confidence": self.confidence, "detections": self.detections}
         laece = math.nan if isinstance(self._by_iou, str) else self.laece
         return dict(strict_json(data | {"ece": self.ece, "laece": laece, "bins": self.bins}))
 
     def plot(self) -> "Figure":
-        """The reliability plot: precision against mean score, over each bin's share of the detections."""
+        """Return the reliability plot: a figure of precision against mean score, and each bin's share of detections."""
         bins = [row for row in self.bins if row["detections"]]
         with plots.canvas(4.6, 3.4) as figure:
             axes = figure.subplots()

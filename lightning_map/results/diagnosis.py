@@ -41,7 +41,11 @@ _MEANINGS = {
 
 
 class Diagnosis(Tabulated):
-    """Error types and their cost, the confusion matrix, the worst images, single errors and suspect labels."""
+    """Why the mAP is what it is: error types and their cost, confusions, the worst images and suspect labels.
+
+    You get one from `MeanAveragePrecision.diagnose` or `diagnose_files`. Print it for tables. The error types are
+    `"class"`, `"localization"`, `"both"`, `"duplicate"`, `"background"` and `"missed"`.
+    """
 
     def __init__(self, examination: Examination) -> None:
         mistakes, scoring = examination.mistakes, examination.scoring
@@ -49,20 +53,28 @@ class Diagnosis(Tabulated):
         rules = scoring.protocols[examination.iou_type]
         self._rules = rules.at_threshold(rules.main_threshold)
         self._examination = examination
+        #: The IoU type that was diagnosed, such as `"bbox"`.
         self.iou_type = examination.iou_type
-        #: The thresholds of the confusion matrix. `confidence` also applies to the counts for each image.
-        self.confidence, self.iou = examination.confidence, examination.iou
-        #: `[K]`: the labels of the detections and of the ground truth objects that count, ascending.
+        #: The confidence threshold of the confusion matrix and of `image_counts`.
+        self.confidence = examination.confidence
+        #: The IoU threshold of the confusion matrix.
+        self.iou = examination.iou
+        #: The labels `[K]` of the detections and of the ground truth that is not ignored, in ascending order.
         self.classes = distinct_labels(verdicts.label, ground_truth.label)
+        #: The name of each of the `classes`.
         self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
 
         repaired = repairs(verdicts, mistakes.ground_truth, mistakes.aims, len(examination.image_ids))
-        #: The mAP at IoU 0.5 (or else the first threshold), and what fixing each type of error alone would add to it.
-        self.baseline, self.error_cost = error_costs(verdicts, repaired, ground_truth, self._rules)
+        baseline, costs = error_costs(verdicts, repaired, ground_truth, self._rules)
+        #: The mAP at IoU 0.5 (for nuScenes, 2 m), or at the first threshold if that was not evaluated.
+        self.baseline = baseline
+        #: For each error type, how much `baseline` would rise if only the errors of that type were fixed.
+        self.error_cost = costs
+        #: For each error type, the number of errors.
         self.error_counts = error_counts(verdicts, ground_truth)
         self._cells, self._cell_counts = mistakes.confusions.cells(self.classes)
 
-        #: `[images]`: their ids, or their positions where ids do not identify them.
+        #: The id of each image, or its position if the ids do not identify the images.
         self.image_ids = shown_ids(examination.image_ids, self.classes.device)
         kept = verdicts.counted & (verdicts.score >= self.confidence)
         found, positives, counted = (
@@ -73,16 +85,16 @@ class Diagnosis(Tabulated):
                 ground_truth.image,
             )
         )
-        #: `[images, 3]`: TP, FP and FN.
+        #: The true positives, false positives and false negatives of each image, `[images, 3]`.
         self.image_counts = torch.stack([found, positives - found, counted - found], 1)
 
     @cached_property
     def confusion_matrix(self) -> Tensor:
-        """`[K + 1, K + 1]`: rows are predicted, columns true, and the background is last."""
+        """The counts `[K + 1, K + 1]`. Rows are predicted classes, columns are true ones, and background is last."""
         return self._matrix(torch.arange(len(self.class_names), device=self.classes.device))
 
     def most_confused(self, count: int = _ROWS_SHOWN) -> list[dict[str, Any]]:
-        """The `predicted` and `true` names, and the `count`, of the commonest mix-ups between two classes."""
+        """Return the pairs of classes that are confused most often, as dicts of `predicted`, `true` and `count`."""
         predicted, true = self._cells.unbind(1)
         mixed = indices_of((predicted != true) & (self._cells.amax(1) < len(self.class_names)))
         top = rows_at(mixed, rows_at(self._cell_counts, mixed).argsort(descending=True, stable=True)[:count])
@@ -92,33 +104,41 @@ class Diagnosis(Tabulated):
         ]
 
     def worst_images(self, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
-        """`image_id`, `tp`, `fp` and `fn` of the images with most false positives and negatives; `None` gives all."""
+        """Return the images with the most false positives and false negatives. `count=None` gives all.
+
+        Each is a dict of `image_id`, `tp`, `fp` and `fn`.
+        """
         order = self._worst_first(count)
         ids, rows = self.image_ids.tolist(), zip(order.tolist(), self.image_counts[order].tolist(), strict=True)
         return [{"image_id": ids[image], "tp": tp, "fp": fp, "fn": fn} for image, (tp, fp, fn) in rows]
 
     def errors(self, kind: str | None = None, count: int | None = _ROWS_SHOWN) -> list[dict[str, Any]]:
-        """Single errors, of one type or of all, the most costly first; `count=None` gives all.
+        """Return single errors as dicts, the most costly first. `kind` selects one type, and `count=None` gives all.
 
-        A row has `image_id`, `type`, the detection's `box`, `label`, `name` and `score`, the `true_box`, `true_label`
-        and `true_name` of the ground truth aimed at, their `iou`, and the `cost`. What an error lacks is `None`.
+        Each has `image_id`, `type` and `cost`; the detection's `box`, `label`, `name` and `score`; the `true_box`,
+        `true_label` and `true_name` of the ground truth that it aimed at; and their `iou`. A value that does not apply
+        is `None`.
         """
         _check_selection(kind, ERROR_TYPES, count)
         return [case.row for case in self._cases.errors(kind, count)]
 
     def suspect_labels(self, count: int | None = _ROWS_SHOWN, kind: str | None = None) -> list[dict[str, Any]]:
-        """The annotations most likely to be wrong, as rows like those of `errors`, with `suspicion` for `cost`.
+        """Return the annotations most likely to be wrong, as dicts like those of `errors`, with `suspicion` for `cost`.
 
-        The `type`, which `kind` selects, is `"wrong_class"`, `"missing"` or `"misplaced"`.
+        The `type` is `"wrong_class"`, `"missing"` or `"misplaced"`, and `kind` selects one of them.
         """
         _check_selection(kind, SUSPECT_TYPES, count)
         return [case.row for case in self._cases.suspects(kind, count)]
 
     def gallery(self, images: "PhotoSource", *, count: int = 8, worst: int = 4, font: str | None = None) -> "Gallery":
-        """Crops of the `count` costliest errors of each type and of suspect labels, and the `worst` images whole.
+        """Return a `Gallery` with pictures of the most costly errors, the suspect labels and the worst images.
 
-        `images` is a folder, a data set, a mapping or a function of the image id, which gives a path, a PIL image, an
-        array or a tensor. `font` is a TrueType file, which names outside the Latin alphabet need.
+        Args:
+            images: A folder, a data set, a mapping or a function of the image id. For each image, it gives a path, a
+                PIL image, an array or a tensor.
+            count: How many crops to show for each error type, and for the suspect labels.
+            worst: How many of the worst images to show whole.
+            font: A TrueType file. Class names outside the Latin alphabet need one.
         """
         from lightning_map.results.gallery import gallery_of  # Pillow is needed for nothing else
 
@@ -129,7 +149,10 @@ class Diagnosis(Tabulated):
         return gallery_of(self._cases, images, count, counts, _MEANINGS, font)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that strict JSON can hold. The matrix is `[row, column, count]` for each cell that is not 0."""
+        """Return the error costs and counts, the confusions and the worst images, ready for JSON.
+
+        The confusion matrix is a list of `[row, column, count]`, for the cells that are not 0.
+        """
         data = {
             "format_version": FORMAT_VERSION,
             "protocol": self._rules.name,
@@ -150,7 +173,10 @@ class Diagnosis(Tabulated):
         return dict(strict_json(data))
 
     def plot_confusion_matrix(self) -> "Figure":
-        """Shaded by the share of each true class. Of many classes, it shows those most often mixed up."""
+        """Return a figure of the confusion matrix, shaded by the share of each true class.
+
+        Of many classes, it shows those that are confused most often.
+        """
         count = len(self.class_names)
         mixed = (self._cells[:, 0] != self._cells[:, 1]) & (self._cells.amax(1) < count)
         weights = (self._cell_counts * (1 + mixed * self._cell_counts.sum())).repeat_interleave(2)
@@ -164,6 +190,7 @@ class Diagnosis(Tabulated):
         return plots.confusion_matrix(names, self._matrix(shown), torch.cat([totals[shown], totals[-1:]]), title)
 
     def plot_error_costs(self) -> "Figure":
+        """Return a figure with a bar for each error type: the mAP that fixing it would add."""
         return plots.error_costs(self.error_cost, self.error_counts, ap_name(self._rules), self.baseline)
 
     @cached_property

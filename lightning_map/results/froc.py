@@ -22,29 +22,41 @@ _COLUMNS = ("confidence", "precision", "recall", "false_positives_per_image")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class FROCCurve(Tabulated):
-    """Float64 `[n]` each, with a point for each threshold that finds more than the one above it."""
+    """Recall against false positives per image, from `Report.froc_curve`. Print it for a table.
 
-    #: Descending.
+    The tensors are float64 `[n]`. There is a point for each confidence threshold that finds more objects than the
+    threshold above it.
+    """
+
+    #: The confidence thresholds, in descending order.
     confidence: Tensor
+    #: The precision at each threshold.
     precision: Tensor
+    #: The recall at each threshold.
     recall: Tensor
+    #: The mean number of false positives in an image, at each threshold.
     false_positives_per_image: Tensor
-    #: The classes and the IoU threshold, for a reader.
+    #: What the curve is about, such as `"all classes at IoU 0.5"`.
     subject: str
 
     @classmethod
     def of(cls, sweep: Sweep, class_index: int | None, images: int, subject: str) -> "FROCCurve":
+        """Return the curve of one class, or of all. This is for `Report.froc_curve`.
+
+        :meta private:
+        """
         confidence, tp, fp = useful_thresholds(sweep, class_index)
         objects = sweep.ground_truth.sum() if class_index is None else sweep.ground_truth[class_index]
         # By a tensor: a GPU would multiply by a number's reciprocal, and could miss a demand that is met exactly.
         return cls(confidence, tp / (tp + fp), tp / objects, fp / fp.new_full((), images), subject)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the four tensors as lists, ready for JSON."""
         columns = {name: getattr(self, name).tolist() for name in _COLUMNS}
         return dict(strict_json({"format_version": FORMAT_VERSION, **columns}))
 
     def plot(self) -> "Figure":
-        """Recall against false positives per image, on a logarithmic axis."""
+        """Return a figure of recall against false positives per image, on a logarithmic axis."""
         rate, recall = self.false_positives_per_image.cpu().numpy(), self.recall.cpu().numpy()
         low, high = min(0.01, rate[rate > 0].min(initial=1)), max(10, 1.2 * rate.max(initial=0))
         with plots.canvas(4.6, 3.4) as figure:

@@ -46,14 +46,14 @@ class _Tile(NamedTuple):
 
 
 class Gallery:
-    """Pictures of errors. It shows in a notebook."""
+    """Pictures of errors, from `Diagnosis.gallery`. A notebook shows it."""
 
     def __init__(self, sheets: dict[str, Image.Image]) -> None:
-        #: Each sheet by its title, such as `"Class errors"`. A type without errors has none.
+        #: A PIL image for each title, such as `"Class errors"`. An error type without errors has no sheet.
         self.sheets = sheets
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one picture of all the sheets; or to a path without a suffix, a folder with a PNG of each."""
+        """Write all the sheets as one picture. If `path` has no suffix, write a folder with a PNG of each sheet."""
         path = Path(path)
         if path.is_dir() or not path.suffix:
             path.mkdir(parents=True, exist_ok=True)

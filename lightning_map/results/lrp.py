@@ -12,15 +12,24 @@ _MOST_ROWS = 100
 
 
 class LRP(Tabulated):
-    """Errors from 0, the best, to 1. Each is the mean over the classes for which it is defined."""
+    """The optimal LRP (localisation, recall, precision) error, from `Report.lrp`. Print it for a table.
+
+    Errors run from 0, the best, to 1. Each is the mean over the classes for which it is defined.
+    """
 
     def __init__(self, values: Tensor, labels: list[int], names: list[str], threshold: str) -> None:
         """`values` `[5, K]` are those of `optimal_lrp`."""
         self._threshold, values = threshold, values.cpu()
         means: list[float] = values.nanmean(1).tolist()
-        #: The whole; the true positives' mean of 1 - IoU; 1 - precision; and 1 - recall.
-        self.olrp, self.localisation, self.false_positive, self.false_negative = means[:4]
-        #: Those four, `label`, `name` and the best `confidence` of each class with ground truth.
+        #: The optimal LRP error, which combines the three parts.
+        self.olrp = means[0]
+        #: The localisation part, which is the mean of 1 - IoU over the true positives.
+        self.localisation = means[1]
+        #: The false positive part, which is 1 - precision.
+        self.false_positive = means[2]
+        #: The false negative part, which is 1 - recall.
+        self.false_negative = means[3]
+        #: A dict for each class with ground truth. It has `label`, `name`, the four errors and the best `confidence`.
         self.classes: list[dict[str, Any]] = [
             {"label": label, "name": name, **dict(zip(_KEYS, row, strict=True))}
             for label, name, row in zip(labels, names, values.T.tolist(), strict=True)
@@ -28,6 +37,7 @@ class LRP(Tabulated):
         ]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the four errors and `classes`, ready for JSON."""
         means = {key: getattr(self, key) for key in _KEYS[:4]}
         return dict(strict_json({"format_version": FORMAT_VERSION, **means, "classes": self.classes}))
 

@@ -10,33 +10,42 @@ from lightning_map.analysis.confidence import Sweep, f1_score
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """What a confidence threshold gives: `[K]` for each of `K` classes, or `[K, Q]` for `Q` thresholds.
+    """Counts and rates at a confidence threshold, from `Report.operating_point` or `Report.confidence_curves`.
 
-    Rates are NaN for a class without ground truth, which the means leave out. Precision is 0 where nothing is kept.
+    Tensors are `[K]` for `K` classes, or `[K, Q]` for `Q` thresholds. Rates are NaN for a class without ground truth,
+    and the means leave such a class out. Precision is 0 where no detection is kept.
     """
 
-    #: A scalar, `[Q]`, or `[K]` where each class has its own.
+    #: The threshold. It is a scalar, `[Q]`, or `[K]` if each class has its own.
     confidence: Tensor
+    #: The number of true positives of each class.
     tp: Tensor
+    #: The number of false positives of each class.
     fp: Tensor
+    #: The number of false negatives of each class.
     fn: Tensor
+    #: The precision of each class, TP / (TP + FP).
     precision: Tensor
+    #: The recall of each class, TP / (TP + FN).
     recall: Tensor
 
     def at(self, index: int) -> "OperatingPoint":
-        """One of the `Q` thresholds."""
+        """Return the operating point at one of the `Q` thresholds."""
         return OperatingPoint(*(values[..., index] for values in vars(self).values()))
 
     @property
     def f1(self) -> Tensor:
+        """The F1 score of each class."""
         return f1_score(self.precision, self.recall)
 
     @property
     def macro_precision(self) -> Tensor:
+        """The mean of the classes' precision."""
         return self.precision.nanmean(0)
 
     @property
     def macro_recall(self) -> Tensor:
+        """The mean of the classes' recall."""
         return self.recall.nanmean(0)
 
     @property
@@ -46,19 +55,22 @@ class OperatingPoint:
 
     @property
     def macro_f1_squared(self) -> Tensor:
+        """The square of `macro_f1`, which some benchmarks report."""
         return self.macro_f1**2
 
     @property
     def micro_precision(self) -> Tensor:
-        """From the counts of all classes together, as are `micro_recall` and `micro_f1`."""
+        """The precision from the counts of all classes together."""
         return self.tp.sum(0).double() / (self.tp + self.fp).sum(0).clamp(min=1)
 
     @property
     def micro_recall(self) -> Tensor:
+        """The recall from the counts of all classes together."""
         return self.tp.sum(0).double() / (self.tp + self.fn).sum(0)
 
     @property
     def micro_f1(self) -> Tensor:
+        """The F1 score of `micro_precision` and `micro_recall`."""
         return f1_score(self.micro_precision, self.micro_recall)
 
 

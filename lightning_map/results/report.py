@@ -60,23 +60,34 @@ _BY_THRESHOLD = "ap_by_threshold"
 
 
 class PRCurve(NamedTuple):
+    """Precision against recall, from `Report.pr_curves` (`K` classes, `R` recalls) or `Report.raw_pr_curve`."""
+
+    #: The recall at each point, `[R]` or `[n]`.
     recall: Tensor
+    #: The precision at each point, `[K, R]` or `[n]`.
     precision: Tensor
+    #: The confidence threshold that gives each point, `[K, R]` or `[n]`.
     confidence: Tensor
 
 
 class Report(Tabulated):
-    """The results for `K` classes and `T` IoU thresholds. Undefined values are NaN.
+    """The results of one evaluation, for `K` classes and `T` IoU thresholds. Print it for a table.
 
-    With several IoU types, the table, `scalars` and the exports cover them all, and the rest is about the first;
-    `report["segm"]` is the report of one. Where a method takes `iou`, the default is 0.5 (for nuScenes, 2 m), or else
-    the first threshold.
+    You get one from `MeanAveragePrecision.report`, `log_to`, `evaluate_files` or `Report.load`. Undefined values are
+    NaN. No method communicates with other ranks. The plots need matplotlib.
+
+    With several IoU types, the table, `scalars` and the exports cover them all, and the rest is about the first.
+    `report["segm"]` is the report of one type.
+
+    Where a method takes `iou`, it must be one of the `iou_thresholds`. The default is 0.5 (for nuScenes, 2 m), or the
+    first threshold if that was not evaluated.
     """
 
     def __init__(self, evaluation: Evaluation, iou_type: str | None = None) -> None:
         self._evaluation = evaluation
         self._scoring = scoring = evaluation.scoring
         self._only_type = iou_type
+        #: The IoU type that this report is about, such as `"bbox"`.
         self.iou_type = scoring.choose_iou_type(iou_type)
         self._rules = scoring.protocols[self.iou_type]
         self._sweeps: dict[int, Sweep] = {}
@@ -89,25 +100,29 @@ class Report(Tabulated):
             else Ordering.of(evaluation.limited.by_class[self.iou_type], self._rules)
         )
 
+        #: The name of the protocol, such as `"coco"`.
         self.protocol = self._rules.name
+        #: The `T` IoU thresholds that were evaluated.
         self.iou_thresholds = self._rules.iou_thresholds
-        #: What this IoU type's keys start with among those of several.
+        #: What this IoU type's result keys start with, such as `"segm_"`. It is empty if there is only one type.
         self.key_prefix = scoring.key_prefix(self.iou_type)
-        #: `[images]`: their ids, or their positions where ids do not identify them.
+        #: The id of each image, or its position if the ids do not identify the images. It is a tensor, or a NumPy array
+        #: if there are string ids.
         self.image_ids = shown_ids(evaluation.image_ids, self._ordering.records.device)
-        #: `[K]`: the labels seen on either side, ascending.
+        #: The labels `[K]` that occur in the predictions or the ground truth, in ascending order.
         self.classes = self._ordering.classes
+        #: The name of each of the `classes`.
         self.class_names = [scoring.name_of(label) for label in self.classes.tolist()]
-        #: The tags that any image has, for `slices`.
+        #: The names of the tags that any image has. Pass one to `slices`.
         self.tag_names = sorted(evaluation.tags)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file, from which `Report.load` gives all of this report back, in this and any later release."""
+        """Write the report to one file. `Report.load` reads it back, in this release and any later one."""
         torch.save(stored.to_stored(self._evaluation, self._only_type, CPU), path)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":
-        """Read a saved report, or a pickled one of any release, onto the CPU. No code from the file is run."""
+        """Return the report in a saved file, or in a pickle of any release, on the CPU. No code in the file is run."""
         return cls(*stored.load(path))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,30 +135,33 @@ class Report(Tabulated):
         return {part.iou_type: part for part in self.parts()}[iou_type]
 
     def parts(self) -> list["Report"]:
-        """The report of each IoU type."""
+        """Return a list with the report of each IoU type."""
         return list(self._parts) or [self]
 
     def subset(self, image_ids: Iterable[Any]) -> "Report":
-        """The report that a metric would give for only these of the `image_ids`."""
+        """Return the report that a metric would give for only the images with these ids."""
         return self._of_images(images_with_ids(self._evaluation, image_ids))
 
     def slices(self, tag: str | Mapping[Any, Any]) -> Slices:
-        """A report for each value of one of the targets' `tags`, or of a mapping from image id to value."""
+        """Split the images by a tag, and return a mapping from each of its values to the `Report` of those images.
+
+        `tag` is a key of the targets' `tags`, or your own mapping from image id to value.
+        """
         return Slices(self, tag if isinstance(tag, str) else None, images_by_value(self._evaluation, tag))
 
     @property
     def average_precision(self) -> Tensor:
-        """`[K, T]`"""
+        """The AP `[K, T]` of each class at each IoU threshold."""
         return self._scores.average_precision[:, 0].T
 
     @property
     def instances(self) -> Tensor:
-        """`[K]`: the ground truth objects that count."""
+        """The number of ground truth objects `[K]` in each class, without the ignored ones."""
         return self._scores.ground_truth[0]
 
     @cached_property
     def images(self) -> Tensor:
-        """`[K]`: the images that have such a ground truth."""
+        """The number of images `[K]` that have such an object of each class."""
         ground_truth, count = self._ordering.records.ground_truth, len(self.class_names)
         pairs: Tensor = self._ordering.gt_class.add(ground_truth.image.long(), alpha=count)[
             ground_truth.ignored & 1 == 0
@@ -151,7 +169,10 @@ class Report(Tabulated):
         return (pairs % max(count, 1)).bincount(minlength=count)
 
     def scalars(self, prefix: str = "") -> dict[str, float]:
-        """The scalar keys of `compute`, and `precision`, `recall` and `f1` at the best `confidence`."""
+        """Return the scalar results of `compute` as floats, with `prefix` before each key.
+
+        It adds `confidence`, which is `best_confidence`, and `precision`, `recall` and `f1` at that threshold.
+        """
         return {
             prefix + (part.key_prefix if self._parts else "") + key: value
             for part in self.parts()
@@ -159,10 +180,10 @@ class Report(Tabulated):
         }
 
     def operating_point(self, confidence: float | Tensor | None = None, iou: float | None = None) -> OperatingPoint:
-        """TP, FP, FN, precision, recall and F1 of the detections that score `confidence` or more.
+        """Return TP, FP, FN, precision, recall and F1 for the detections that score `confidence` or more.
 
-        The default is the confidence with the highest macro F1: the threshold to deploy with. A tensor `[K]`, such as
-        `best_confidence_per_class`, gives each class its own, and keeps nothing of a class where it is NaN.
+        The default is `best_confidence`. A tensor `[K]`, such as `best_confidence_per_class`, gives each class its own
+        threshold. A class whose threshold is NaN keeps no detections.
         """
         sweep = self._sweep(iou)
         if isinstance(confidence, (Tensor, np.ndarray, list, tuple)) and np.ndim(confidence):
@@ -180,12 +201,12 @@ class Report(Tabulated):
 
     @property
     def best_confidence(self) -> float:
-        """The confidence threshold with the highest macro F1."""
+        """The confidence threshold with the highest macro F1, to deploy with. It is NaN if nothing is found."""
         return float(self._best.confidence)
 
     @cached_property
     def best_confidence_per_class(self) -> Tensor:
-        """`[K]`: the threshold with the highest F1 for each class alone."""
+        """The confidence threshold `[K]` with the highest F1 for each class. It is NaN if the class is never found."""
         return self._sweep(None).best_confidence_per_class()
 
     def confidence_for(
@@ -197,10 +218,20 @@ class Report(Tabulated):
         label: int | str | None = None,
         iou: float | None = None,
     ) -> float:
-        """The threshold that meets one demand, for all classes together or for the one with this label or name.
+        """Return the confidence threshold that meets one requirement, such as `precision=0.9`.
 
-        For a `recall` it is the highest that reaches it; otherwise, the highest of those that find the most. Where none
-        meets the demand, a `ValueError` says how near one comes.
+        For `recall`, it is the highest threshold that reaches that recall. For the other two, it is the highest of the
+        thresholds that meet the requirement and find the most objects.
+
+        Args:
+            precision: The lowest precision that you accept.
+            recall: The lowest recall that you accept.
+            false_positives_per_image: The most false positives per image that you accept.
+            label: The label or the name of one class. The default is all classes together.
+            iou: The IoU threshold for a true positive.
+
+        Raises:
+            ValueError: If no threshold meets the requirement. The message gives the nearest value.
         """
         curve = self.froc_curve(label, iou)
         return confidence_meeting(
@@ -208,13 +239,16 @@ class Report(Tabulated):
         )
 
     def froc_curve(self, label: int | str | None = None, iou: float | None = None) -> FROCCurve:
-        """Recall against false positives per image, for all classes together or for one."""
+        """Return recall against false positives per image, for all classes together or for one label or name."""
         index = None if label is None else self._index_of(label)
         subject = subject_of(None if index is None else self.class_names[index], self._threshold_name(iou))
         return FROCCurve.of(self._sweep(iou), index, len(self.image_ids), subject)
 
     def calibration(self, confidence: float | None = None) -> Calibration:
-        """How well the scores of `confidence` or more foretell precision and IoU. The default is `best_confidence`."""
+        """Return the calibration: how well the scores predict precision and IoU.
+
+        It covers the detections that score `confidence` or more. The default is `best_confidence`.
+        """
         if confidence is None:
             confidence = 0.0 if math.isnan(self.best_confidence) else self.best_confidence
         elif not 0 <= confidence <= 1:
@@ -223,14 +257,17 @@ class Report(Tabulated):
         return Calibration(float(confidence), self._threshold_name(None), by_outcome, by_iou or self._why_no_ious())
 
     def lrp(self) -> LRP:
-        """Optimal LRP and its three parts, overall and for each class."""
+        """Return the optimal LRP (localisation, recall, precision) error and its parts, overall and for each class."""
         if self._ious is None:
             raise ValueError(f"`lrp` needs the IoU of each true positive, but {self._why_no_ious()}")
         values = optimal_lrp(self._sweep(None), self._ious, self._rules.main_threshold)
         return LRP(values, self.classes.tolist(), self.class_names, self._threshold_name(None))
 
     def confidence_curves(self, confidences: Tensor | None = None, iou: float | None = None) -> OperatingPoint:
-        """Counts and rates `[K, Q]` at ascending `confidences` `[Q]`, by default 1,000 from 0 to 1."""
+        """Return the counts and rates at `Q` confidence thresholds, as an `OperatingPoint` with fields `[K, Q]`.
+
+        `confidences` `[Q]` must be in ascending order. The default is 1,000 values from 0 to 1.
+        """
         sweep = self._sweep(iou)
         if confidences is None:
             read = interpolated_points if self._rules.smoothed_f1 else counted_points
@@ -240,20 +277,29 @@ class Report(Tabulated):
         return counted_points(sweep, confidences.to(self.classes.device, torch.float64))
 
     def pr_curves(self, iou: float | None = None) -> PRCurve:
-        """The interpolated curves: `recall` `[R]`, and `precision` and `confidence` `[K, R]` at those recalls."""
+        """Return the interpolated precision-recall curves: `recall` `[R]`, `precision` and `confidence` `[K, R]`."""
         index = self._threshold(iou)
         precision, confidence = sample(self._ordering.headline(), range(index, index + 1))
         return PRCurve(precision.new_tensor(self._rules.interpolation.points), precision[0, 0], confidence[0, 0])
 
     def raw_pr_curve(self, label: int | str, iou: float | None = None) -> PRCurve:
-        """One class's curve, with a point `[n]` for each true or false positive, by descending confidence."""
+        """Return the precision-recall curve of one class, given by label or name, without interpolation.
+
+        It has a point `[n]` for each true or false positive, by descending confidence.
+        """
         index, sweep = self._index_of(label), self._sweep(iou)
         rows = slice(*sweep.starts[index : index + 2].tolist())
         tp = sweep.tp[rows].double()
         return PRCurve(tp / sweep.ground_truth[index], tp / sweep.kept[rows], sweep.score[rows])
 
     def bootstrap(self, resamples: int = 200, level: float = 0.95, seed: int = 0) -> Interval:
-        """An interval for the mean `map` of validation sets of this size, from `resamples` halves of the images."""
+        """Return `map` with a confidence interval, which covers the mean `map` of validation sets of this size.
+
+        Args:
+            resamples: How many random halves of the images to evaluate.
+            level: The probability that the interval covers that mean.
+            seed: The same seed gives the same interval.
+        """
         check_resampling(resamples, level)
         interval = interval_around(self._summary["map"], self._resampled(resamples, seed)[0], level)
         # A detector that is always right, or never, scores the same on any set.
@@ -269,9 +315,14 @@ class Report(Tabulated):
         *,
         on_common: bool = False,
     ) -> Comparison:
-        """The gain in `map` and in each class's AP over a report, or a saved one, from resampling both alike.
+        """Return the gain over a baseline in `map` and in each class's AP, with confidence intervals.
 
-        Images that only one side has, or whose ground truth differs, are an error; `on_common` leaves them out.
+        Both reports are resampled with the same images. `resamples`, `level` and `seed` are as for `bootstrap`.
+
+        Args:
+            baseline: A report, or the path of a saved one, with the same IoU type, protocol and settings.
+            on_common: Whether to leave out the images that only one report has, or whose ground truth differs. Without
+                it, such images raise `ValueError`.
         """
         check_resampling(resamples, level)
         if not isinstance(baseline, Report):
@@ -290,13 +341,16 @@ class Report(Tabulated):
         return Comparison(before, after, difference, classes, len(pairing.ours), pairing.left_out)
 
     def table(self, max_rows: int | None = MOST_ROWS) -> str:
-        """The printed table. Past `max_rows` classes it shows the best and the worst; `None` shows all."""
+        """Return the table that `print(report)` shows.
+
+        With more than `max_rows` classes, it has only the best and the worst. `None` gives all.
+        """
         if max_rows is not None and max_rows < 0:
             raise ValueError(f"`max_rows` must be None or at least 0, got {max_rows!r}")
         return "\n\n".join(table.text() for table in self._tables(max_rows))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that strict JSON can hold, with `None` where undefined."""
+        """Return the settings, `scalars` and a row for each class, ready for JSON. Undefined values are `None`."""
         data = {
             "format_version": FORMAT_VERSION,
             "protocol": self.protocol,
@@ -310,7 +364,7 @@ class Report(Tabulated):
         return dict(strict_json(data))
 
     def to_csv(self, path: str | PathLike[str] | None = None) -> str:
-        """One row for each class, as text, which is also written to `path` if that is given."""
+        """Return CSV text with one row for each class. If `path` is given, also write it there."""
         columns = [
             "iou_type",
             "label",
@@ -332,10 +386,15 @@ class Report(Tabulated):
         baseline: "Report | Comparison | str | PathLike[str] | None" = None,
         slices: str | Iterable[str] | None = None,
     ) -> str:
-        """One page that needs no network, as text, which is also written to `path` if that is given.
+        """Return one HTML page that needs no network, as text. If `path` is given, also write it there.
 
-        A `diagnosis` adds the errors, and with `images`, their gallery. `baseline` is what `compare` takes or gives.
-        `slices` are tags: by default, all that have from 2 to 20 values.
+        Args:
+            path: The file to write.
+            title: The heading of the page.
+            diagnosis: Adds the errors and the suspect labels.
+            images: The photos, as `Diagnosis.gallery` takes them. They add the gallery, and need a `diagnosis`.
+            baseline: Adds a comparison. It is what `compare` takes, or what it returns.
+            slices: The tags to show slices for. The default is every tag that has from 2 to 20 values.
         """
         if images is not None and diagnosis is None:
             raise ValueError("A gallery of `images` needs the `diagnosis` too; the metric's `to_html` passes both")
@@ -348,25 +407,32 @@ class Report(Tabulated):
         return text
 
     def plot_pr_curves(self, iou: float | None = None, classes: Classes | None = None) -> "Figure":
-        """Precision against recall, for each class and their mean.
+        """Return a figure of precision against recall, for each class and for their mean.
 
-        In this and the other plots, `classes` are the labels or names to pick out: by default, the commonest.
+        `classes` are the labels or names to draw in colour. The default is the most common classes.
         """
         curves, ap = self.pr_curves(iou), self.average_precision[:, self._threshold(iou)]
         return plots.pr_curves(self._legend(classes), curves.recall, curves.precision, ap, self._at(iou))
 
     def plot_confidence_curves(self, iou: float | None = None, classes: Classes | None = None) -> "Figure":
-        """Precision, recall and F1 against confidence, with the best threshold marked."""
+        """Return a figure of precision, recall and F1 against confidence, with the best threshold marked.
+
+        `classes` is as for `plot_pr_curves`.
+        """
         curves, best = self.confidence_curves(iou=iou), self.operating_point(iou=iou)
         return plots.confidence_curves(self._legend(classes), curves, best, self._at(iou))
 
     def plot_ap_per_class(self, classes: Classes | None = None) -> "Figure":
-        """A bar for each of the `classes`, with its number of objects; by default, the best and the worst."""
+        """Return a figure with a bar for the AP of each class, and its number of objects.
+
+        `classes` are the labels or names to show. Of many classes, the default shows the best and the worst.
+        """
         shown = None if classes is None else list(self._legend(classes))
         ap = self.average_precision.mean(1)
         return plots.ap_per_class(self.class_names, ap, self.instances.tolist(), shown, self._rules)
 
     def plot_ap_by_iou(self, classes: Classes | None = None) -> "Figure":
+        """Return a figure of AP against the IoU threshold. `classes` is as for `plot_pr_curves`."""
         return plots.ap_by_iou(self._legend(classes), self._rules, self.average_precision)
 
     def _legend(self, classes: Classes | None) -> dict[int, str]:

@@ -18,10 +18,13 @@ _MOST_ROWS = 100
 
 
 class Slices(Tabulated, Mapping[TagValue, "Report"]):
-    """From each value to the `Report` of its images, which is made when first read. `None` has those without one."""
+    """A mapping from each value of a tag to the `Report` of its images, from `Report.slices`. Print it for a table.
+
+    The key `None` has the images without a value. Each report is computed when you first read it.
+    """
 
     def __init__(self, whole: "Report", tag: str | None, images: dict[TagValue, np.ndarray]) -> None:
-        #: Its name; `None` where the values came from a mapping.
+        #: The name of the tag, or `None` if the values came from a mapping.
         self.tag = tag
         self._whole, self._images = whole, images
         self._reports: dict[TagValue, Report] = {}
@@ -41,7 +44,10 @@ class Slices(Tabulated, Mapping[TagValue, "Report"]):
         return len(self._images)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data. As in a report, `summary` covers every IoU type and the rest is about the first."""
+        """Return a row for each slice, ready for JSON.
+
+        As in a report, `summary` covers every IoU type, and the rest is about the first.
+        """
         shared, rows = _compared(self._whole, list(self.values()))
         slices = [
             {"value": value, **row, "summary": report.scalars()}

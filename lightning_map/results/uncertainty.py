@@ -21,16 +21,24 @@ _FEWEST_IMAGES = 5
 
 @dataclass(frozen=True)
 class Interval:
-    """A value, and a range that covers its mean over validation sets of this size with probability `level`."""
+    """A value with its confidence interval, from `Report.bootstrap` or `Comparison.difference`.
 
+    With probability `level`, the interval covers the mean of the value over validation sets of this size.
+    """
+
+    #: The value on all the images.
     value: float
+    #: The lower end of the interval.
     low: float
+    #: The upper end of the interval.
     high: float
+    #: The confidence level, such as 0.95.
     level: float
     #: Whether classes have so few objects that a larger set would score lower. Never set for a difference.
     has_thin_classes: bool = False
 
     def to_dict(self) -> dict[str, Any]:
+        """Return `value`, `low`, `high` and `level`, ready for JSON."""
         return dict(strict_json({"value": self.value, "low": self.low, "high": self.high, "level": self.level}))
 
     def __str__(self) -> str:
@@ -40,24 +48,29 @@ class Interval:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Tabulated):
-    """One report against a baseline on the same images. Differences are the report's mAP minus the baseline's."""
+    """A report against a baseline on the same images, from `Report.compare`. Print it for a table."""
 
+    #: The baseline's mAP on the images that were compared.
     baseline_map: float
+    #: The report's mAP on those images.
     map: float
+    #: `map` minus `baseline_map`, with its confidence interval.
     difference: Interval
-    #: `label`, `name`, `baseline_ap`, `ap`, `difference` and its interval's `low` and `high`, for each class with
-    #: ground truth, largest change first.
+    #: A dict for each class with ground truth, the largest change first. It has `label`, `name`, `baseline_ap`, `ap`,
+    #: `difference`, and the `low` and `high` of the difference's interval.
     classes: list[dict[str, Any]]
-    #: How many were compared, and the ids of the others by reason.
+    #: The number of images that were compared.
     images: int
+    #: The ids of the images that were not compared, by reason.
     left_out: dict[str, list[int | str]]
 
     @property
     def is_significant(self) -> bool:
-        """Whether the interval leaves out zero."""
+        """Whether the interval of the difference excludes zero."""
         return self.difference.low > 0 or self.difference.high < 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Return all the fields, ready for JSON."""
         data = {"format_version": FORMAT_VERSION, **vars(self), "difference": self.difference.to_dict()}
         return dict(strict_json(data))
 
