@@ -16,7 +16,6 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build"]
 
 myst_heading_anchors = 4  # as on GitHub
-smartquotes = False  # they would turn an option's two hyphens into a dash
 default_role = "literal"  # so that backticks in a docstring mean code, as in Markdown
 
 add_module_names = False
