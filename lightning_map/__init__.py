@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from lightning_map.geometry import Field, Geometry, Pairs, ShapeOptions
     from lightning_map.inputs.columns import Ragged
     from lightning_map.metric import MeanAveragePrecision
-    from lightning_map.protocols import AreaRange, Exclusion, Interpolation, Protocol
-    from lightning_map.protocols.base import TruePositiveError
+    from lightning_map.protocols import AreaRange, Exclusion, Interpolation, Protocol, TruePositiveError
     from lightning_map.results.calibration import Calibration
     from lightning_map.results.diagnosis import Diagnosis
     from lightning_map.results.froc import FROCCurve
@@ -76,7 +75,7 @@ _HOMES = {
     "Report": "results.report",
     "ShapeOptions": "geometry",
     "Slices": "results.slices",
-    "TruePositiveError": "protocols.base",
+    "TruePositiveError": "protocols",
     "diagnose_files": "saved",
     "draw_mistakes": "functional",
     "evaluate_files": "saved",
