@@ -77,7 +77,7 @@ def draw_mistakes(
     *,
     confidence: float = CONFIDENCE,
     iou: float = 0.5,
-    box_format: str = "xyxy",
+    box_format: str | None = None,
     protocol: str | Protocol = "coco",
     class_names: ClassNames | None = None,
     font: str | None = None,
@@ -97,7 +97,7 @@ def draw_mistakes(
         iou: The IoU threshold for a true positive.
         font: A TrueType file. Class names outside the Latin alphabet need one.
     """
-    from lightning_map.results.drawing import Pen, whole_image  # Pillow is needed for nothing else
+    from lightning_map.results.drawing import Pen, check_drawable, whole_image  # Pillow is needed for nothing else
     from lightning_map.results.photos import as_photo, in_kind_of
 
     settings = Settings(
@@ -109,6 +109,7 @@ def draw_mistakes(
         class_names=class_names,
         keypoint_sigmas=keypoint_sigmas,
     )
+    check_drawable(next(iter(settings.geometries.values())).drawn_as)
     state = _state_of([pred], [target], settings)
     examination = examine(Job(state, settings, CPU), None, confidence, iou)
     photo = as_photo(image)

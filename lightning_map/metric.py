@@ -43,8 +43,10 @@ def _argument(name: str, resolved: Callable[[Protocol], Sequence[Any]] | None = 
     def get(metric: "MeanAveragePrecision") -> Any:
         if "_settings" not in vars(metric) and name in vars(metric):
             return vars(metric)[name]
-        protocols = metric._settings.scoring.protocols
-        return list(resolved(next(iter(protocols.values())))) if resolved else getattr(metric._settings, name)
+        settings = metric._settings
+        if resolved:
+            return list(resolved(next(iter(settings.scoring.protocols.values()))))
+        return getattr(settings.layout if name == "box_format" else settings, name)
 
     def assign(metric: "MeanAveragePrecision", value: Any) -> None:
         if "_settings" not in vars(metric):
@@ -161,6 +163,7 @@ class MeanAveragePrecision(StateMetric):
         given = locals() | {"iou_type": as_tuple(iou_type)}
         early = {name: vars(self).pop(name) for name in _ARGUMENTS if name in vars(self)}
         arguments: Any = {name: early.get(name) if given[name] is None else given[name] for name in _ARGUMENTS}
+        arguments["warn_on_many_detections"] = warn_on_many_detections and early.get("warn_on_many_detections", True)
         self._settings = Settings(**arguments)
         super().__init__(**kwargs)
 
@@ -369,7 +372,9 @@ class MeanAveragePrecision(StateMetric):
         return Diagnosis(self._warned(examine(job, iou_type, confidence, iou)))
 
     def _warned(self, result: _Result) -> _Result:
-        for message in describe(result.findings, self._settings):
+        # The attribute decides, since a subclass may set it in its body, as torchmetrics does.
+        findings = result.findings if self.warn_on_many_detections else {**result.findings, "beyond_limit": 0}
+        for message in describe(findings, self._settings):
             rank_zero_warn(message)
         return result
 

@@ -53,7 +53,7 @@ class Scoring:
 class Settings:
     """The arguments of `MeanAveragePrecision`, which documents them. Raises `ValueError` for a wrong one."""
 
-    #: `None` becomes the protocol's own.
+    #: `None` means the protocol's own; the `layout` has the one in force.
     box_format: str | None = None
     iou_type: IouTypes = "bbox"
     iou_thresholds: Sequence[float] | None = None
@@ -87,23 +87,23 @@ class Settings:
         if not isinstance(self.protocol, Protocol):
             check_choice("protocol", self.protocol, PROTOCOLS)
         protocol = self.protocol if isinstance(self.protocol, Protocol) else PROTOCOLS[self.protocol]
-        if self.box_format is None:
-            self.box_format = next((shape for shape in protocol.shapes if shape in BY_BOX_FORMAT), "xyxy")
-        check_choice("box_format", self.box_format, BY_BOX_FORMAT)
+        own_format = next((shape for shape in protocol.shapes if shape in BY_BOX_FORMAT), "xyxy")
+        box_format = own_format if self.box_format is None else self.box_format
+        check_choice("box_format", box_format, BY_BOX_FORMAT)
         class_names = _by_class("class_names", self.class_names)
         protocol = self._for_classes(protocol, class_names)
 
-        chosen = (self._geometry(iou_type, protocol) for iou_type in as_tuple(self.iou_type))
+        chosen = (_geometry(iou_type, box_format, protocol) for iou_type in as_tuple(self.iou_type))
         self.geometries = {geometry.name: geometry for geometry in chosen}
         sigmas = _numbers("keypoint_sigmas", self.keypoint_sigmas, "positive numbers", lambda x: 0 < x < math.inf)
-        self.shape_options = ShapeOptions(self.box_format, sigmas or COCO_SIGMAS)
+        self.shape_options = ShapeOptions(box_format, sigmas or COCO_SIGMAS)
         self.layout = Layout(
             tuple(field for geometry in self.geometries.values() for field in geometry.fields_for(self.shape_options)),
             (
                 *(field for geometry in self.geometries.values() for field in geometry.extra_fields),
                 *(field for exclusion in protocol.exclusions for field in exclusion.fields),
             ),
-            self.box_format,
+            box_format,
         )
         frequencies = _by_class("class_frequencies", self.class_frequencies)
         for frequency in frequencies.values():
@@ -134,31 +134,13 @@ class Settings:
         goes_by_class = protocol.classes or protocol.errors or protocol.ancestors or protocol.limit_per == "class"
         if self.average == "micro" and goes_by_class:
             raise ValueError(f"`average='micro'` disregards the labels, but the rules of {protocol.name!r} go by them")
-        labels = {re.sub("[ -]", "_", name.casefold()): label for label, name in class_names.items()}
+        labels = labels_by_name(class_names)
         if missing := [name for name in protocol.classes if name not in labels]:
             raise ValueError(
                 f"`protocol` {protocol.name!r} averages over its {len(protocol.classes)} classes, each with its own "
                 f"rules, so `class_names` must say which label each has. It lacks {', '.join(missing)}."
             )
         return replace(protocol, labels=tuple(labels[name] for name in protocol.classes))
-
-    def _geometry(self, iou_type: Any, protocol: Protocol) -> type[Geometry]:
-        by_format = BY_BOX_FORMAT | BY_BOX_FORMAT_AND_DISTANCE if protocol.by_distance else BY_BOX_FORMAT
-        boxes = by_format[str(self.box_format)]
-        if isinstance(iou_type, type) and issubclass(iou_type, Geometry):
-            geometry = iou_type
-        else:
-            check_choice("iou_type", iou_type, [boxes.name, *BY_NAME])
-            geometry = BY_NAME.get(iou_type, boxes)
-            if geometry.in_pixels and not boxes.in_pixels:
-                raise ValueError(f"`iou_type` {iou_type!r} is for images, but `box_format` {self.box_format!r} is not")
-        argument, shape = (
-            ("box_format", self.box_format) if geometry.name == boxes.name else ("iou_type", geometry.name)
-        )
-        if protocol.shapes and shape not in protocol.shapes:
-            shapes = ", ".join(map(repr, protocol.shapes))
-            raise ValueError(f"`protocol` {protocol.name!r} is only for {shapes}, not for `{argument}` {shape!r}")
-        return geometry
 
     def _resolve(self, protocol: Protocol, geometry: type[Geometry]) -> Protocol:
         """The protocol's rules for one geometry, with those that the arguments set outright."""
@@ -203,9 +185,31 @@ def as_tuple(iou_type: IouTypes) -> tuple[Any, ...]:
     return tuple(iou_type) if isinstance(iou_type, (tuple, list)) and iou_type else (iou_type,)
 
 
+def labels_by_name(class_names: Mapping[int, str]) -> dict[str, int]:
+    """With the names spelled as a benchmark spells them: "Traffic cone" is `traffic_cone`."""
+    return {re.sub("[ -]", "_", name.casefold()): label for label, name in class_names.items()}
+
+
 def check_choice(argument: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"`{argument}` must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+
+
+def _geometry(iou_type: Any, box_format: str, protocol: Protocol) -> type[Geometry]:
+    by_format = BY_BOX_FORMAT | BY_BOX_FORMAT_AND_DISTANCE if protocol.by_distance else BY_BOX_FORMAT
+    boxes = by_format[box_format]
+    if isinstance(iou_type, type) and issubclass(iou_type, Geometry):
+        geometry = iou_type
+    else:
+        check_choice("iou_type", iou_type, [boxes.name, *BY_NAME])
+        geometry = BY_NAME.get(iou_type, boxes)
+        if geometry.in_pixels and not boxes.in_pixels:
+            raise ValueError(f"`iou_type` {iou_type!r} is for images, but `box_format` {box_format!r} is not")
+    argument, shape = ("box_format", box_format) if geometry.name == boxes.name else ("iou_type", geometry.name)
+    if protocol.shapes and shape not in protocol.shapes:
+        shapes = ", ".join(map(repr, protocol.shapes))
+        raise ValueError(f"`protocol` {protocol.name!r} is only for {shapes}, not for `{argument}` {shape!r}")
+    return geometry
 
 
 def _numbers(argument: str, given: Any, wanted: str, is_valid: Callable[[Any], bool]) -> tuple[float, ...]:

@@ -1,7 +1,6 @@
 """nuScenes' records, as its submissions and its devkit have them, as the per-image mappings of `update`."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_map.protocols.nuscenes import CLASSES
-from lightning_map.settings import ClassNames, Settings
+from lightning_map.settings import ClassNames, Settings, labels_by_name
 
 #: An attribute's integer is its position here.
 ATTRIBUTES = (
@@ -27,8 +26,6 @@ ATTRIBUTES = (
     "vehicle.stopped",
 )
 _ATTRIBUTE_NUMBERS: dict[str, int] = {"": -1} | {name: number for number, name in enumerate(ATTRIBUTES)}
-# Twice the longest range that is evaluated, in metres.
-_FAR = 100.0
 
 _Records = Sequence[Mapping[str, Any]]
 #: Something for each sample: by its token, or in a list.
@@ -74,7 +71,7 @@ def from_nuscenes(
     """
     if isinstance(results, Mapping) and isinstance(results.get("results"), Mapping):
         results = results["results"]
-    labels = {name: label for label, name in Settings(class_names=class_names).scoring.class_names.items()}
+    labels = labels_by_name(Settings(class_names=class_names).scoring.class_names)
     samples = _Samples(results)
     preds = samples.convert("results", results, partial(_detections, labels=labels))
     if annotations is None:
@@ -91,12 +88,6 @@ def from_nuscenes(
         described["bicycle_racks"] = samples.convert("bicycle_racks", bicycle_racks, _boxes, default=())
     if ego_translation is not None:
         described["ego_position"] = samples.positions(ego_translation)
-    elif _look_like_world_coordinates(target):
-        warnings.warn(
-            f"Most annotations lie over {_FAR:g} m from the origin, so they are out of range and will not count. "
-            "With boxes in world coordinates, pass each sample's `ego_translation`.",
-            stacklevel=2,
-        )
     for key, values in described.items():
         for image, value in zip(target, values, strict=True):
             image[key] = value
@@ -241,8 +232,3 @@ def _looked_up(names: list[Any], numbers: dict[str, int], key: str) -> Tensor:
         return torch.from_numpy(np.fromiter(map(numbers.__getitem__, names), np.int64, len(names)))
     except (KeyError, TypeError):
         raise ValueError(f"{key!r} must be one of {list(numbers)}") from None
-
-
-def _look_like_world_coordinates(target: _Images) -> bool:
-    centres = [image["boxes"][:, :2] for image in target]
-    return bool(centres) and bool((torch.cat(centres).norm(dim=1) > _FAR).double().mean() > 0.5)

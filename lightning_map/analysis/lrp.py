@@ -1,4 +1,4 @@
-"""Optimal LRP (localisation, recall, precision) error, of Oksuz et al."""
+"""Optimal LRP (localization, recall, precision) error, of Oksuz et al."""
 
 import torch
 from torch import Tensor

@@ -35,7 +35,7 @@ def fit_settings(settings: Settings, ground_truth: Annotations, options: FileOpt
         if unfit:
             refuse(path, f"has segments in time, for which {unfit[0]} makes no sense")
         changes["box_format"] = SEGMENTS
-    elif settings.box_format == SEGMENTS:
+    elif settings.layout.box_format == SEGMENTS:
         refuse(path, f"has shapes in images, but the protocol {rules_of(settings).name!r} is for segments in time")
     settings = replace(settings, **changes)  # type: ignore[arg-type]
     if of_open_images and not takes_image_labels(settings.layout):

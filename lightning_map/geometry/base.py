@@ -19,15 +19,18 @@ DrawnAs = Literal["box", "rotated box", "mask", "keypoints"]
 class ShapeOptions(NamedTuple):
     """The metric's arguments that say what a shape's numbers mean."""
 
+    #: As given, or else the protocol's own.
     box_format: str
+    #: As given, or else COCO's.
     keypoint_sigmas: tuple[float, ...]
 
 
 class Pairs(NamedTuple):
     """`P` pairs of a detection and a ground truth."""
 
-    #: `[P]` each: their rows in the geometry's `detections` and `ground_truth`.
+    #: `[P]`: rows of the geometry's `detections`.
     detection: Tensor
+    #: `[P]`: rows of its `ground_truth`.
     gt: Tensor
     #: `[P]`: where the ground truth is a crowd region, so that the overlap is the share of the detection inside it.
     is_region: Tensor

@@ -16,9 +16,11 @@ _kind_of = attrgetter("dtype", "is_cpu")
 
 
 class Ragged(NamedTuple):
-    """A column whose `n` rows differ in length: their values back to back, and how many `[n]` each has."""
+    """A column whose `n` rows differ in length."""
 
+    #: Those of all rows, back to back.
     values: Tensor
+    #: `[n]`: how many each row has.
     counts: Tensor
 
 

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 class AreaRange(NamedTuple):
     """Object sizes, as areas, lengths or volumes; both ends are included."""
 
+    #: It ends the result keys, as in `map_small`.
     name: str
+    #: The smallest size in the range.
     low: float
+    #: The largest.
     high: float
 
 
@@ -30,7 +33,9 @@ ANY_SIZE, COCO_ANY_SIZE = AreaRange("all", -math.inf, math.inf), AreaRange("all"
 class TruePositiveError(NamedTuple):
     """One of a geometry's `errors`, and the classes that do not have it."""
 
+    #: Its key in `Geometry.errors`. The mean over the classes has the result key `m` + name.
     name: str
+    #: Names among the protocol's `classes`.
     undefined_for: tuple[str, ...] = ()
 
 
@@ -61,10 +66,13 @@ class Exclusion:
 class Protocol:
     """Every rule of an evaluation. The defaults are COCO's."""
 
+    #: What reports call it.
     name: str
+    #: The IoUs, or the distances, at which AP is taken.
     iou_thresholds: tuple[float, ...] = tuple(np.linspace(0.5, 0.95, 10).tolist())
     #: Whether the thresholds are distances, which a match must stay within. The geometry sets this.
     by_distance: bool = False
+    #: How a precision-recall curve becomes AP.
     interpolation: Interpolation = INTERPOLATIONS["101-point"]
     #: The first range is the one behind the headline values.
     area_ranges: tuple[AreaRange, ...] = (COCO_ANY_SIZE, *SIZES)
@@ -74,6 +82,7 @@ class Protocol:
     limit_per: Literal["image and class", "image", "class"] = "image and class"
     #: `voc` counts both end pixels of a side; `yolo` works in float32, with an epsilon.
     arithmetic: Literal["coco", "voc", "yolo"] = "coco"
+    #: How rotated 2D boxes are compared: by exact IoU, or by Ultralytics' ProbIoU.
     rotated_overlap: Literal["polygon", "probiou"] = "polygon"
     #: Whether an overlap must exceed the threshold, not only reach it.
     strict: bool = False
@@ -88,6 +97,7 @@ class Protocol:
     crowds: Literal["region", "difficult", "dropped", "group", "ignored_group"] = "region"
     #: Difficult ground truth is ordinary, or it is ignored along with the first or with all detections that match it.
     difficult: Literal["counted", "ignores_one", "ignores_all"] = "counted"
+    #: The rules that leave objects out.
     exclusions: tuple[Exclusion, ...] = ()
     #: Whether results give AP for rare, common and frequent classes even if no `class_frequencies` are given.
     by_frequency: bool = False
@@ -99,8 +109,9 @@ class Protocol:
     named_thresholds: tuple[float, ...] = (0.5, 0.75)
     #: The `main_threshold`, if it is evaluated. By default it is IoU 0.5.
     preferred_threshold: float | None = None
-    #: The names of a benchmark's own classes, which score 0 if they have no ground truth. `class_names` gives `labels`.
+    #: The names of a benchmark's own classes, which score 0 if they have no ground truth.
     classes: tuple[str, ...] = ()
+    #: The label of each of them, which `class_names` gives.
     labels: tuple[int, ...] = ()
     #: What is measured of the true positives at the preferred threshold, for a detection score.
     errors: tuple[TruePositiveError, ...] = ()
@@ -140,11 +151,13 @@ class Protocol:
 
     @property
     def preferred_index(self) -> int | None:
+        """Where the preferred threshold is among the thresholds."""
         preferred = self.preferred_threshold
         return self.iou_index(0.5) if preferred is None else self.threshold_index(preferred)
 
     @property
     def main_index(self) -> int:
+        """Where the `main_threshold` is."""
         return self.preferred_index or 0
 
     @property

@@ -40,7 +40,7 @@ class Calibration(Tabulated):
 
     @property
     def laece(self) -> float:
-        """The localisation-aware calibration error (LaECE), which is the mean gap between score and IoU.
+        """The localization-aware calibration error (LaECE), which is the mean gap between score and IoU.
 
         A false positive has IoU 0. The mean is over 25 bins, and then over the classes. It raises `ValueError` if the
         report has no IoUs, as when shapes match by distance.

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from lightning_map.geometry.base import DrawnAs
 from lightning_map.results.cases import Cases, Sketch
 from lightning_map.results.text import shortened
 
@@ -45,8 +46,8 @@ class Pen:
         return self._sizes[size]
 
 
-def check_drawable(cases: Cases) -> None:
-    if cases.examination.drawn_as is None:
+def check_drawable(drawn_as: DrawnAs | None) -> None:
+    if drawn_as is None:
         raise ValueError(
             "These shapes cannot be drawn on a photo: only 2D boxes, rotated boxes, masks and keypoints can"
         )
@@ -54,7 +55,6 @@ def check_drawable(cases: Cases) -> None:
 
 def whole_image(photo: Image.Image, cases: Cases, image: int, size: tuple[int, int], pen: Pen) -> Image.Image:
     """The `photo` at `size`, with the true positives, false positives and false negatives of its `image`."""
-    check_drawable(cases)
     (found, missed), verdicts = cases.in_image(image), cases.detections
 
     def name(label: Tensor) -> str:
@@ -101,7 +101,9 @@ def marked(photo: Image.Image, marks: Sequence[Mark], window: Window, size: tupl
 
 
 def _draw_outline(draw: ImageDraw.ImageDraw, corners: np.ndarray, colour: Colour, width: int) -> None:
-    draw.line(np.concatenate([corners, corners[:2]]).ravel().tolist(), colour, width, joint="curve")
+    points = np.concatenate([corners, corners[:2]]).ravel().tolist()
+    draw.line(points, _SHADE, width + 2, joint="curve")  # so that red shows on a red object
+    draw.line(points, colour, width, joint="curve")
 
 
 def _paint_mask(picture: Image.Image, mask: Tensor, shares: np.ndarray, colour: Colour, width: int) -> None:

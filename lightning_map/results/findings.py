@@ -60,7 +60,7 @@ ON_THE_COMMAND_LINE = "Raise --max-detections to count them"
 
 def describe(findings: Mapping[str, int], settings: Settings, limit_advice: str = IN_PYTHON) -> list[str]:
     return [
-        message.format(count=findings[name], box_format=settings.box_format, limit_advice=limit_advice)
+        message.format(count=findings[name], box_format=settings.layout.box_format, limit_advice=limit_advice)
         for name, message in _MESSAGES.items()
         if findings.get(name) and (name != "beyond_limit" or settings.warn_on_many_detections)
     ]

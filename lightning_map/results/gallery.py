@@ -89,7 +89,7 @@ def gallery_of(
     font: str | None,
 ) -> Gallery:
     """`worst` has the TP, FP and FN of some images, by position, and `meanings` says what each error type is."""
-    check_drawable(cases)
+    check_drawable(cases.examination.drawn_as)
     read, pen = photo_reader(images), Pen(font)
     groups = {f"{kind.capitalize()} errors": cases.errors(kind, count, standing_out=True) for kind in meanings}
     groups[_SUSPECTS] = cases.suspects(None, count)

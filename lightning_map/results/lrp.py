@@ -7,12 +7,12 @@ from torch import Tensor
 
 from lightning_map.results.text import FORMAT_VERSION, Cell, Tabulated, TextTable, strict_json
 
-_KEYS = ("olrp", "localisation", "false_positive", "false_negative", "confidence")
+_KEYS = ("olrp", "localization", "false_positive", "false_negative", "confidence")
 _MOST_ROWS = 100
 
 
 class LRP(Tabulated):
-    """The optimal LRP (localisation, recall, precision) error, from `Report.lrp`. Print it for a table.
+    """The optimal LRP (localization, recall, precision) error, from `Report.lrp`. Print it for a table.
 
     Errors run from 0, the best, to 1. Each is the mean over the classes for which it is defined.
     """
@@ -23,8 +23,8 @@ class LRP(Tabulated):
         means: list[float] = values.nanmean(1).tolist()
         #: The optimal LRP error, which combines the three parts.
         self.olrp = means[0]
-        #: The localisation part, which is the mean of 1 - IoU over the true positives.
-        self.localisation = means[1]
+        #: The localization part, which is the mean of 1 - IoU over the true positives.
+        self.localization = means[1]
         #: The false positive part, which is 1 - precision.
         self.false_positive = means[2]
         #: The false negative part, which is 1 - recall.
@@ -48,5 +48,5 @@ class LRP(Tabulated):
         rows += [[row["name"], *(row[key] for key in _KEYS)] for row in shown]
         if hidden > 0:
             rows.append([f"… {hidden:,} better: .classes has all"])
-        header = ["Class", "oLRP", "Localisation", "FP", "FN", "Confidence"]
+        header = ["Class", "oLRP", "Localization", "FP", "FN", "Confidence"]
         return [TextTable(f"Optimal LRP at {self._threshold}; lower is better", header, rows)]

@@ -1,6 +1,7 @@
 """Find an image's photo by its id, and turn whatever form it has into RGB pixels and back."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,7 +30,7 @@ def photo_reader(images: PhotoSource) -> Callable[[int | str], Image.Image]:
     if isinstance(images, (str, PathLike)):
         find = _Folder(Path(images)).find
     elif isinstance(images, Mapping):
-        find = images.__getitem__
+        find = partial(_entry, images)
     elif callable(images):
         find = images
     elif hasattr(images, "__getitem__"):
@@ -106,6 +107,13 @@ def _brightness(pixels: np.ndarray) -> np.ndarray:
         guesses = [pixels / 2 + 0.5] * bool(np.abs(pixels).max() <= 1.01) + [pixels * _IMAGENET_STD + _IMAGENET_MEAN]
     low, high = pixels.min(), pixels.max()
     return next(filter(fits, guesses), (pixels - low) / max(high - low, 1e-12))
+
+
+def _entry(images: Mapping[Any, Any], image_id: int | str) -> Any:
+    try:
+        return images[image_id]
+    except KeyError:
+        raise KeyError(f"`images` has no photo for the image id {image_id!r}") from None
 
 
 def _photo_in(sample: Any) -> Any:

@@ -91,6 +91,7 @@ class Report(Tabulated):
         self.iou_type = scoring.choose_iou_type(iou_type)
         self._rules = scoring.protocols[self.iou_type]
         self._sweeps: dict[int, Sweep] = {}
+        self._intervals: dict[tuple[int, float, int], Interval] = {}
         # Empty for one IoU type: a report that held itself would keep its tensors until the garbage collector ran.
         is_whole = iou_type is None and len(scoring.protocols) > 1
         self._parts = [Report(evaluation, name) for name in scoring.protocols if is_whole]
@@ -257,7 +258,7 @@ class Report(Tabulated):
         return Calibration(float(confidence), self._threshold_name(None), by_outcome, by_iou or self._why_no_ious())
 
     def lrp(self) -> LRP:
-        """Return the optimal LRP (localisation, recall, precision) error and its parts, overall and for each class."""
+        """Return the optimal LRP (localization, recall, precision) error and its parts, overall and for each class."""
         if self._ious is None:
             raise ValueError(f"`lrp` needs the IoU of each true positive, but {self._why_no_ious()}")
         values = optimal_lrp(self._sweep(None), self._ious, self._rules.main_threshold)
@@ -301,10 +302,12 @@ class Report(Tabulated):
             seed: The same seed gives the same interval.
         """
         check_resampling(resamples, level)
-        interval = interval_around(self._summary["map"], self._resampled(resamples, seed)[0], level)
-        # A detector that is always right, or never, scores the same on any set.
-        varies = interval.high - interval.low > 1e-9
-        return replace(interval, has_thin_classes=varies and are_thin(self._headline.gt_counts[0]))
+        if (key := (resamples, level, seed)) not in self._intervals:  # the page asks again
+            interval = interval_around(self._summary["map"], self._resampled(resamples, seed)[0], level)
+            # A detector that is always right, or never, scores the same on any set.
+            is_thin = interval.high - interval.low > 1e-9 and are_thin(self._headline.gt_counts[0])
+            self._intervals[key] = replace(interval, has_thin_classes=is_thin)
+        return self._intervals[key]
 
     def compare(
         self,

@@ -1,5 +1,7 @@
 """The named values of an evaluation, and the dict that torchmetrics users expect."""
 
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -121,7 +123,11 @@ def _arrays(ordering: Ordering) -> dict[str, Tensor]:
         Ordering.of(ordering.records.limited(limit, lanes), protocol) for limit in protocol.max_detections[:-1]
     ] + [ordering]
     sampled = zip(*(sample(limited, range(lanes.thresholds)) for limited in by_limit), strict=True)
-    precision, scores = (torch.stack(arrays, -1).transpose(1, 3) for arrays in sampled)
-    recall = torch.stack([score(limited).recall for limited in by_limit], -1).transpose(1, 2)
-    arrays = {"precision": precision, "recall": recall, "scores": scores}
-    return {key: array.masked_fill(array.isnan(), -1).contiguous() for key, array in arrays.items()}
+    precision, scores = (_side_by_side(part.transpose(1, 3) for part in parts) for parts in sampled)
+    recall = _side_by_side(score(limited).recall.transpose(1, 2) for limited in by_limit)
+    return {"precision": precision, "recall": recall, "scores": scores}
+
+
+def _side_by_side(arrays: Iterable[Tensor]) -> Tensor:
+    """Along a new last axis, with -1 where undefined."""
+    return torch.stack([array.nan_to_num(-1, math.inf, -math.inf) for array in arrays], -1).contiguous()

@@ -18,7 +18,7 @@ from tests.support.workloads import Workload, generate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-PARTS = ("olrp", "localisation", "false_positive", "false_negative")
+PARTS = ("olrp", "localization", "false_positive", "false_negative")
 
 
 def matched(preds, target):
