@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert
 
 from lightning_map.inputs.columns import join
 from lightning_map.ops import constant, moved, repeat_each
@@ -193,8 +192,8 @@ def _rows_with(values: Sequence[Any], of_image: Tensor, *shape: int) -> tuple[Te
 
 def _in_pixels(boxes: Tensor, size: Tensor) -> Tensor:
     """Normalised `cxcywh` `[..., 4]` as `xyxy` in images of `size` `[..., 2]` (height, width), in at least float32."""
-    corners: Tensor = box_convert(boxes.to(torch.promote_types(boxes.dtype, torch.float32)), "cxcywh", "xyxy")
-    return corners * size.flip(-1).tile(2)
+    centre, sides = boxes.to(torch.promote_types(boxes.dtype, torch.float32)).split(2, -1)
+    return torch.cat([centre - sides / 2, centre + sides / 2], -1) * size.flip(-1).tile(2)
 
 
 def _padding_factors(pixel_mask: Tensor) -> Tensor:
