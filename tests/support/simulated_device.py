@@ -53,6 +53,7 @@ def recording():
 def simulated_device():
     """Registers the device with torch, for the rest of the process."""
     backend_registration._setup_privateuseone_for_python_backend("sim")
+    torch.sim.is_available = lambda: False  # or later tests' data loaders would pin memory for it
     torch.sim.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     fallback, factories = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(_call, "PrivateUse1")
