@@ -221,7 +221,7 @@ class MeanAveragePrecision(StateMetric):
         Args:
             confidence: The confidence threshold of the confusion matrix and of the counts for each image.
             iou: The overlap above which the confusion matrix matches two shapes. The default is 0.45. Shapes that match
-                by distance use the first threshold.
+                by distance use 2 m under nuScenes, and otherwise the first threshold.
             iou_type: Which of several IoU types to diagnose. The default is the first.
         """
         return self._diagnosis(None, confidence, iou, iou_type)

@@ -22,9 +22,11 @@ from lightning_map.choices import CONFUSION_IOU
 from lightning_map.distributed.shards import Job, on_all_ranks
 from lightning_map.engine.assignment import Assignment
 from lightning_map.engine.class_limit import positions_in_class
+from lightning_map.engine.pairs import Edges
 from lightning_map.geometry import Geometry
 from lightning_map.geometry.base import DrawnAs
 from lightning_map.ops import rows_at
+from lightning_map.protocols.hierarchy import are_no_confusion
 from lightning_map.settings import Scoring
 
 
@@ -72,7 +74,7 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
         least = min(
             background_overlap(by_class.protocol), *pooled.protocol.least_overlaps, *by_class.protocol.least_overlaps
         )
-        pairs = pooled.edges(least)
+        pairs = _without_false_confusions(pooled, pooled.edges(least))
         confusions = confuse(pooled, pairs, by_class.detection_ignored.bool(), confidence)
         pairs = pairs.filter(rows_at(by_class.gt_ignored == 0, pairs.gt))
         verdicts, ground_truth = judge(by_class, pooled, pairs)
@@ -83,9 +85,9 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
 
     merged = on_all_ranks(job, inspect, [iou_type], f"examine {iou_type} {confidence} {iou}")
     mistakes = merged.tables
-    if protocol.limit_per == "class" and protocol.max_detections:
+    if protocol.class_limit:
         found, true, images = mistakes.detections, mistakes.ground_truth, len(merged.image_ids)
-        beyond = positions_in_class(found.label, found.score, protocol) >= protocol.max_detections[-1]
+        beyond = positions_in_class(found.label, found.score, protocol) >= protocol.class_limit
         found, true = leave_out(beyond, found, true, mistakes.aims, images)
         mistakes = replace(mistakes, detections=found, ground_truth=true)
     drawn_as = job.settings.geometries[iou_type].drawn_as
@@ -93,3 +95,17 @@ def examine(job: Job, iou_type: str | None, confidence: float, iou: float | None
     return Examination(
         scoring, iou_type, confidence, iou, merged.image_ids, mistakes, merged.findings, drawn_as, box_format
     )
+
+
+def _without_false_confusions(pooled: Assignment, pairs: Edges) -> Edges:
+    """Two classes are not mixed up where one stands in front of a group of the other, or is its ancestor."""
+    instances, protocol = pooled.instances, pooled.protocol
+    if protocol.crowds == "group":
+        found = rows_at(instances.detections.label, rows_at(pooled.groups.detection, pairs.row))
+        pairs = pairs.filter(
+            (found == rows_at(instances.ground_truth.label, pairs.gt)) | ~rows_at(pooled.is_region, pairs.gt)
+        )
+    if protocol.ancestors:
+        detection = rows_at(pooled.groups.detection, pairs.row)
+        pairs = pairs.filter(~are_no_confusion(instances, protocol.ancestors, detection, pairs.gt))
+    return pairs

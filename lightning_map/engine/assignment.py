@@ -26,7 +26,6 @@ from lightning_map.geometry import Geometry, Pairs
 from lightning_map.inputs.instances import Objects
 from lightning_map.ops import Table, count_before, indices_of, mask_of, order_by, rows_at
 from lightning_map.protocols import Protocol
-from lightning_map.protocols.hierarchy import are_no_confusion
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,6 @@ class Assignment:
     def edges(self, least: float, with_unmatchable: bool = False) -> Edges:
         """The pairs that overlap by `least` or more."""
         edges = find_edges(self.groups, self.geometry, self.dropped_gt, self.is_region, least)
-        if self.pooled and self.protocol.ancestors:
-            detection = rows_at(self.groups.detection, edges.row)
-            edges = edges.filter(~are_no_confusion(self.instances, self.protocol.ancestors, detection, edges.gt))
         if self.unmatchable is None or with_unmatchable:
             return edges
         return edges.filter(~rows_at(self.unmatchable, rows_at(self.groups.detection, edges.row)))
@@ -102,9 +98,8 @@ class Assignment:
             return self._matches(*self._match_greedily(edges))
         to_group = rows_at(self.is_region, edges.gt)
         single, taken = self._match_greedily(edges.filter(~to_group))
-        grouped, absorbed, first = absorb(edges.filter(to_group), self.lanes, single, taken, len(self.groups.detection))
-        score = rows_at(self.instances.detections.score, rows_at(self.groups.detection, grouped.row))
-        finds = first * (score > 0)[:, None]  # Open Images takes a group with no higher score for an empty one
+        scores = rows_at(self.instances.detections.score, self.groups.detection)
+        grouped, absorbed, finds = absorb(edges.filter(to_group), self.lanes, single, taken, scores)
         return self._matches(Edges.cat([single, grouped]), torch.cat([taken, absorbed]), torch.cat([taken, finds]))
 
     def records(self, matches: Matches) -> Records:

@@ -66,7 +66,7 @@ class Evaluation:
         """What results are read from: the `tables`, under any limit that counts over all of these images."""
         tables = Tables(**{name: dict(part) for name, part in vars(self.tables).items()})
         for iou_type, protocol in self.scoring.protocols.items():
-            if protocol.limit_per == "class" and protocol.max_detections:
+            if protocol.class_limit:
                 tables.by_class[iou_type], kept = within_class_limit(tables.by_class[iou_type], protocol)
                 if iou_type in tables.true_positives:
                     tables.true_positives[iou_type] = tables.true_positives[iou_type].filter(kept)
@@ -124,8 +124,11 @@ def _without_meaningless_sizes(tables: Tables, settings: Settings, findings: Cou
     def corrected(iou_type: str, records: Records) -> Records:
         geometry, protocol = settings.geometries[iou_type], settings.scoring.protocols[iou_type]
         is_normalised = findings[f"{iou_type} in fractions"] and not findings[f"{iou_type} in pixels"]
-        in_pixels, sizes = geometry.in_pixels and not is_normalised, enumerate(protocol.area_ranges[1:], 1)
-        bits = sum(1 << index for index, size in sizes if not geometry.has_areas or (size in SIZES and not in_pixels))
+        lacks_coco_sizes = is_normalised or not (geometry.in_pixels or settings.area_ranges)
+        sizes = enumerate(protocol.area_ranges[1:], 1)
+        bits = sum(
+            1 << index for index, size in sizes if not geometry.has_areas or (lacks_coco_sizes and size in SIZES)
+        )
         return records.ignoring(bits, Lanes(protocol, records.device)) if bits else records
 
     by_class, pooled = (

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from lightning_map.files.annotations import Annotations, ImageInfo, numbered, refuse
+from lightning_map.files.box_tables import number_classes
 from lightning_map.files.datasets import spellings_of_split
 from lightning_map.files.disk import read_text, steps_of_reading
 from lightning_map.files.json_text import decode
@@ -81,7 +82,8 @@ def read_activitynet(path: Path, is_truth: bool) -> Annotations:
 
     label, classes = numbered(list(map(str, map(attrgetter("label"), records))))
     ends = np.fromiter(chain.from_iterable(map(attrgetter("segment"), records)), np.float64, 2 * len(records))
-    side = Annotations(path, images, video, label, classes, ends.reshape(-1, 2), locate, spells_classes=True)
+    side = Annotations(path, images, video, label, {}, ends.reshape(-1, 2), locate)
+    number_classes(side, list(classes.values()))
     side.protocol = "activitynet"
     if not is_truth:
         side.columns["scores"] = np.fromiter(map(attrgetter("score"), records), np.float64, len(records))

@@ -127,7 +127,7 @@ def _finished(
     side.refuse(np.isnan(side.boxes), "a coordinate is missing")
     if not is_truth:
         side.refuse(np.isnan(side.columns["scores"]), "the confidence is missing")
-    _number_classes(side, classes)
+    number_classes(side, classes)
     side.normalised, side.is_results_list = is_normalised(side.boxes), not is_truth
     return side
 
@@ -141,7 +141,8 @@ def _set_sizes(side: Annotations, sizes: np.ndarray) -> None:
             info.size = (height, width) if height > 0 and width > 0 else None
 
 
-def _number_classes(side: Annotations, classes: list[str]) -> None:
+def number_classes(side: Annotations, classes: list[str]) -> None:
+    """Turn labels that index `classes` into the numbers that those spell, or else into numbers for their names."""
     if "" in classes:
         side.refuse(side.label == classes.index(""), "has no class")
     used = np.flatnonzero(np.bincount(side.label, minlength=len(classes)))

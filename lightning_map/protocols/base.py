@@ -166,6 +166,11 @@ class Protocol:
         return self.iou_thresholds[self.main_index]
 
     @property
+    def class_limit(self) -> int | None:
+        """The maximum number of detections of a class over all images, if there is one."""
+        return self.max_detections[-1] if self.limit_per == "class" and self.max_detections else None
+
+    @property
     def headline_keys(self) -> list[str]:
         """The results that people quote."""
         return ["map", *(["nds"] if self.errors else [f"map_{name}" for name in self.named_indices if name <= 50])]

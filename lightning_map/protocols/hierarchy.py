@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_map.inputs.image_ids import some_ids
 from lightning_map.inputs.instances import Instances, Objects
 from lightning_map.ops import constant, expand_ranges, indices_of, mask_of, rows_at
 
@@ -23,11 +24,14 @@ def ancestors_in(hierarchy: object, class_names: Mapping[int, str]) -> Relatives
             "`class_hierarchy` must be Open Images' hierarchy as `json.load` gives it, or map each class to its "
             f"parents, got {type(hierarchy).__name__}"
         )
+    labels = {name.casefold(): label for label, name in class_names.items()}
+    labels |= {name: label for label, name in class_names.items()}
     parents: dict[Any, list[Any]] = {}
-    for child, parent in links_in(hierarchy):
+    for link in links_in(hierarchy):
+        child, parent = (
+            labels.get(node, labels.get(str(node).casefold(), node)) if isinstance(node, str) else node for node in link
+        )
         parents.setdefault(child, []).append(parent)
-    labels: dict[Any, int] = {name: label for label, name in class_names.items()}
-    parents = {labels.get(child, child): [labels.get(name, name) for name in own] for child, own in parents.items()}
 
     ancestors: dict[Any, set[Any]] = {}
     try:
@@ -36,9 +40,12 @@ def ancestors_in(hierarchy: object, class_names: Mapping[int, str]) -> Relatives
     except CycleError as error:
         cycle = [class_names.get(node, node) for node in error.args[1]]
         raise ValueError(f"In `class_hierarchy`, a class is its own ancestor: {cycle}") from None
-    if ancestors and not any(isinstance(node, Integral) for node in ancestors):
-        raise ValueError(f"No class of `class_hierarchy`, such as {next(iter(parents))!r}, is among the `class_names`")
-    # A name without a label is a class that is not evaluated, but it still links those around it.
+    # A name without a label is not evaluated, but links those around it. In a user's own mapping, one that links
+    # nothing is a slip, while a model may well have only some classes of the official hierarchy.
+    unknown = {node for node in ancestors if not isinstance(node, Integral)}
+    loose_ends = unknown - (parents.keys() & set().union(*parents.values()))
+    if loose_ends and ("Subcategory" not in hierarchy or len(unknown) == len(ancestors)):
+        raise ValueError(f"`class_hierarchy` has {some_ids(sorted(loose_ends))}, which are not among the `class_names`")
     pairs = ((node, each) for node, own in ancestors.items() for each in own)
     return tuple(sorted((int(a), int(b)) for a, b in pairs if isinstance(a, Integral) and isinstance(b, Integral)))
 

@@ -38,10 +38,10 @@ class Filters(Exclusion):
 
     def dropped_ground_truth(self, instances: Instances, geometry: "Geometry") -> Tensor:
         fields = instances.gt_fields
-        has_no_ego = rows_at((instances.image_fields["ego_position"] == 0).all(1), instances.ground_truth.image)
-        instances.count_later(
-            "no_ego_position", has_no_ego & (lengths(fields["boxes"][:, :2].double()) > _BEYOND_SIGHT)
-        )
+        ego = _ego_of(instances, instances.ground_truth)
+        if (is_lost := ~ego.isfinite().all(1)).any():
+            instances.refuse_ground_truth(is_lost, ego, "is not a finite 'ego_position'")
+        instances.count_later("far_from_ego", lengths(fields["boxes"][:, :2] - ego) > _BEYOND_SIGHT)
         is_unseen: Tensor = fields["num_points"] == 0
         return is_unseen | _filtered(instances, instances.ground_truth, fields["boxes"], geometry.protocol)
 
@@ -64,9 +64,13 @@ def _filtered(instances: Instances, objects: Objects, boxes: Tensor, protocol: P
     ranges = constant([RANGES[name] for name in names], torch.float64, boxes.device)
     is_parked = constant([name in _PARKED_IN_RACKS for name in names], torch.bool, boxes.device)
 
-    ego = rows_at(instances.image_fields["ego_position"][:, :2].double(), objects.image)
-    is_far = lengths(boxes[:, :2] - ego) >= rows_at(ranges, index)
+    is_far = lengths(boxes[:, :2] - _ego_of(instances, objects)) >= rows_at(ranges, index)
     return is_far | _in_racks(instances, objects, boxes, indices_of(rows_at(is_parked, index)))
+
+
+def _ego_of(instances: Instances, objects: Objects) -> Tensor:
+    """`[n, 2]` float64: where on the ground the vehicle is in each object's sample."""
+    return rows_at(instances.image_fields["ego_position"][:, :2].double(), objects.image)
 
 
 def _in_racks(instances: Instances, objects: Objects, boxes: Tensor, cycles: Tensor) -> Tensor:

@@ -24,11 +24,14 @@ _LOWEST_SCORE = -10
 
 @dataclass(frozen=True)
 class GroupOf(Field):
-    """`is_group_of`, kept as `iscrowd`, which is its name in Open Images converted to COCO's format."""
+    """`is_group_of`, kept as `iscrowd`, which is its name in Open Images converted to COCO's format.
+
+    The CSV files have -1 for unknown, which is no group.
+    """
 
     def read(self, side: Side, other: Side) -> Column | None:
         given = [side.column(key, (), self.default) for key in ("is_group_of", self.key) if side.has(key)]
-        return reduce(torch.logical_or, (moved(flags, given[0].device) for flags in given)) if given else None
+        return reduce(torch.logical_or, (moved(flags, given[0].device) > 0 for flags in given)) if given else None
 
 
 class VerifiedLabels(Exclusion):

@@ -26,6 +26,10 @@ _MESSAGES = {
         "Boxes in bfloat16 keep 8 bits, so a coordinate near 500 is rounded to 2 pixels, which lowers mAP. "
         "Decode boxes in float32."
     ),
+    "float16": (
+        "Boxes in float16 keep 11 bits, so a coordinate near 2,000 is rounded to a whole metre or second, which lowers "
+        "mAP. Decode boxes in float32."
+    ),
     "normalised_preds": f"The predicted boxes look normalised to [0, 1] but the targets do not, {_SCALE_ADVICE}.",
     "normalised_target": f"The target boxes look normalised to [0, 1] but the detections do not, {_SCALE_ADVICE}.",
     "unlisted": (
@@ -36,9 +40,9 @@ _MESSAGES = {
         "{count:,} image(s) have neither 'pos_category_ids' nor 'neg_category_ids' in their target, so only classes "
         "with a box can have false positives in them. The official Open Images values need the image labels."
     ),
-    "no_ego_position": (
-        "{count:,} target box(es) lie hundreds of metres from the origin, so they are out of range and do not count. "
-        "With boxes in world coordinates, give each target its 'ego_position'."
+    "far_from_ego": (
+        "{count:,} target box(es) lie hundreds of metres from the vehicle, so they are out of range and do not count. "
+        "Give each target an 'ego_position' in the same frame as its boxes; the default is the origin."
     ),
     "ambiguous_ids": (
         "`image_id` does not identify the images: it is missing from some, or different images share one. It is not "
