@@ -154,7 +154,8 @@ class MLflow(_FileForEachKey):
         prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
         now = int(time.time() * 1000)
         others = [Metric(prefix + key, value, now, step) for key, value in row.items() if not key.isascii()]
-        logger.experiment.log_batch(logger.run_id, others, **logger._log_batch_kwargs)
+        if others:
+            logger.experiment.log_batch(logger.run_id, others)
 
 
 class DVCLive(_FileForEachKey):
