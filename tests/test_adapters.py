@@ -262,7 +262,7 @@ def test_nuscenes_targets_are_lined_up_with_the_results():
 
 def test_nuscenes_world_coordinates_need_the_ego_position():
     batch = from_nuscenes([[]], [[record(translation=[600, 1600, 0])]])
-    with pytest.warns(UserWarning, match="give each target its 'ego_position'"):
+    with pytest.warns(UserWarning, match="Give each target an 'ego_position'"):
         mean_average_precision(*batch, protocol="nuscenes", class_names=CLASSES)
 
 

@@ -48,7 +48,7 @@ def test_a_class_is_not_confused_with_its_ancestor():
 
 
 def test_a_slip_in_a_hierarchy_is_refused():
-    with pytest.raises(ValueError, match="anmal.*not among the `class_names`"):
+    with pytest.raises(ValueError, match=r"anmal.*not among the `class_names`"):
         MeanAveragePrecision(protocol="openimages", class_names=["animal", "dog"], class_hierarchy={"dog": "anmal"})
 
 
