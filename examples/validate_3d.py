@@ -35,7 +35,7 @@ class Rooms(Dataset):
         centres = torch.cat([8 * torch.rand(SLOTS, 2, generator=generator), sizes[:, 2:] / 2], 1)
         yaw = math.pi * torch.rand(SLOTS, 1, generator=generator)
         points = turned((torch.rand(SLOTS, POINTS, 3, generator=generator) - 0.5) * sizes[:, None], yaw)
-        points += centres[:, None] + 0.05 * torch.randn(points.shape, generator=generator)
+        points += centres[:, None] + 0.14 * torch.randn(points.shape, generator=generator)
         boxes = torch.cat([centres, sizes, yaw], 1)  # x, y, z, length, width, height, yaw
         return points, {
             "boxes": boxes,

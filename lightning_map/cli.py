@@ -103,7 +103,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--iou-type", nargs="+", choices=IOU_TYPES, metavar="TYPE", help="any of %(choices)s (default: bbox)")
     add("--iou-thresholds", nargs="+", type=_fraction, metavar="IOU", help="in place of the protocol's")
     add("--max-detections", dest="max_detection_thresholds", nargs="+", type=int, metavar="COUNT", help="likewise")
-    add("--interpolation", metavar="NAME", help="101-point, 11-point, all-point, trapezoid, yolov5, ultralytics")
+    add(
+        "--interpolation",
+        metavar="NAME",
+        help="101-point, 11-point, all-point, trapezoid, yolov5, ultralytics, nuscenes",
+    )
     add("--keypoint-sigmas", nargs="+", type=float, metavar="SIGMA", help="for a skeleton other than COCO's")
     add("--device", help="cpu (default), cuda, cuda:1, ...")
 

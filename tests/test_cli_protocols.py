@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lightning_map import MeanAveragePrecision
+from lightning_map import MeanAveragePrecision, evaluate_files
 from lightning_map.cli import main
 from tests.support import saved_files as saved
 from tests.support.scenes import filled, mask_scene
@@ -96,6 +96,17 @@ def test_options_that_make_no_sense(run, files, options, message, tmp_path):
     status, output, errors = run(*files(tmp_path), *options.split())
     assert (status, output) == (2, "")
     assert message in errors
+
+
+def test_activitynet_results_may_number_their_classes(tmp_path):
+    truth, named = activitynet(tmp_path)
+    videos = json.loads(named.read_text())["results"]
+    for record in (record for records in videos.values() for record in records):
+        record["label"] = saved.NAMES.index(record["label"])
+    numbered = saved.as_json(tmp_path / "numbered.json", {"results": videos})
+    (tmp_path / "names.txt").write_text("\n".join(saved.NAMES))
+    by_number = evaluate_files(truth, numbered, prediction_names=tmp_path / "names.txt")
+    assert by_number.to_dict() == evaluate_files(truth, named).to_dict()
 
 
 def test_nuscenes_files_are_sent_to_the_adapter(run, tmp_path):

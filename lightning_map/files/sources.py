@@ -43,14 +43,14 @@ def read_ground_truth(path: Path, options: FileOptions, layout: Layout) -> Annot
 
 def read_predictions(path: Path, options: FileOptions, layout: Layout, ground_truth: Annotations) -> Annotations:
     kind = _file_kind(path, options.prediction_format, layout)
+    box_format = options.prediction_box_format or options.box_format
     if ground_truth.has_segments:
         if kind not in ("activitynet", "coco"):  # any JSON file, as one without segments cannot be told
             refuse(path, f"must be ActivityNet's JSON, as {ground_truth.path} has segments in time")
-        return read_activitynet(path, False)
-    if kind == "activitynet":
+        predictions = read_activitynet(path, False)
+    elif kind == "activitynet":
         refuse(path, f"has ActivityNet's segments in time, but {ground_truth.path} has shapes in images")
-    box_format = options.prediction_box_format or options.box_format
-    if kind == "coco":
+    elif kind == "coco":
         predictions = read_coco(path, False, layout, options.prediction_box_format)
     elif kind == "csv":
         predictions = read_box_table(path, False, box_format)

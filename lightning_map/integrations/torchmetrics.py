@@ -28,6 +28,11 @@ from lightning_map.inputs.stored import from_stored, stored_names, to_stored
 from lightning_map.ops import CPU
 
 _MARKER = "ungrouped"
+#: The lists of torchmetrics' own mAP, which some projects empty by hand.
+_THEIR_STATES = frozenset(
+    [f"detection_{name}" for name in ("box", "mask", "scores", "labels")]
+    + [f"groundtruth_{name}" for name in ("box", "mask", "labels", "crowds", "area")]
+)
 
 
 class StateMetric(Metric):
@@ -46,6 +51,12 @@ class StateMetric(Metric):
         self._state = State(self._layout())
         # A `MetricCollection` shares one state among members whose states are close. NaN is close to nothing.
         self.add_state(_MARKER, default=torch.tensor(torch.nan), dist_reduce_fx="max")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_emptying = name in _THEIR_STATES and isinstance(value, list) and not value
+        if is_emptying and not hasattr(self, name) and vars(self).get("_update_count"):
+            raise AttributeError(f"This metric has no `{name}`, so setting it would clear nothing. Call `reset()`.")
+        super().__setattr__(name, value)
 
     @abstractmethod
     def _layout(self) -> Layout:

@@ -2,12 +2,13 @@
 
 import io
 import pickle
-import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from os import PathLike
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, get_type_hints
+from zipfile import ZipFile
 
 import torch
 
@@ -29,6 +30,7 @@ from lightning_map.settings import Scoring
 #: It covers the fields of the records too, and which bit each lane has in them.
 FORMAT_VERSION = 1
 _FORMAT = "lightning_map report"
+_ZIP = b"PK\x03\x04"
 _SINGLE_TABLES: dict[str, type[Table]] = {
     "checksums": Checksums,
     "true_positives": TruePositives,
@@ -80,16 +82,14 @@ def from_stored(stored: Mapping[str, Any]) -> Stored:
 
 def load(path: str | PathLike[str]) -> Stored:
     """Read a saved or a pickled report onto the CPU, without running any code from the file."""
-    with open(path, "rb") as file:
-        is_saved = zipfile.is_zipfile(file)
-        file.seek(0)
-        try:
-            stored = torch.load(file, "cpu", weights_only=True) if is_saved else vars(_Unpickler(file).load())
-            if "_evaluation" in stored:
-                return _from_version_0_1(SimpleNamespace(**stored))
-            is_report = stored.get("format") == _FORMAT
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise ValueError(f"{path} is not a saved report, or is damaged: {error}") from error
+    data = Path(path).read_bytes()
+    try:
+        stored = _from_bytes(data) if data.startswith(_ZIP) else vars(_Unpickler(io.BytesIO(data)).load())
+        if "_evaluation" in stored:
+            return _from_version_0_1(SimpleNamespace(**stored))
+        is_report = stored.get("format") == _FORMAT
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"{path} is not a saved report, or is damaged: {error}") from error
     if not is_report:
         raise ValueError(f"{path} is not a saved report")
     return from_stored(stored)
@@ -99,7 +99,10 @@ class _Attributes:
     """Stands in for any of this package's classes."""
 
 
-def _storage_from_bytes(data: bytes) -> Any:
+def _from_bytes(data: bytes) -> Any:
+    """Before torch 2.6, `weights_only` lets TorchScript through, and a tar archive if it is in a real file."""
+    if data.startswith(_ZIP) and any("constants.pkl" in name.lower() for name in ZipFile(io.BytesIO(data)).namelist()):
+        raise ValueError("it holds TorchScript")
     return torch.load(io.BytesIO(data), "cpu", weights_only=True)
 
 
@@ -109,7 +112,7 @@ class _Unpickler(pickle.Unpickler):
             ("lightning_map.protocols", "AreaRange"): AreaRange,
             ("lightning_map.protocols", "Interpolation"): Interpolation,
             ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
-            ("torch.storage", "_load_from_bytes"): _storage_from_bytes,
+            ("torch.storage", "_load_from_bytes"): _from_bytes,
             ("torch", "device"): torch.device,
             ("collections", "OrderedDict"): OrderedDict,
         }

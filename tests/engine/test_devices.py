@@ -24,6 +24,7 @@ from tests.support.scenes import (
     tied_scene,
     to_device,
 )
+from tests.support.shape_scenes import TASKS
 from tests.support.simulated_device import recording
 
 
@@ -42,6 +43,7 @@ CASES = {
     "keypoints": (keypoint_scene, {"iou_type": "keypoints"}),
     "rotated": (rotated_scene, {"box_format": "cxcywhr"}),
     "probiou": (rotated_scene, {"box_format": "cxcywhr", "protocol": "ultralytics"}),
+    **{name: (task.scene, task.arguments) for name, task in TASKS.items()},
 }
 
 

@@ -111,3 +111,26 @@ def test_a_compiled_step_breaks_its_graph_once(call):
     torch.compiler.reset()
     assert torch._dynamo.explain(step)(PREDS[0]["scores"]).graph_break_count == 1
     assert_identical(metric.compute(), computed(PREDS[:1], TARGET[:1]))
+
+
+def test_emptying_torchmetrics_lists_by_hand_is_refused():
+    metric = filled(*tied_scene(0))
+    with pytest.raises(AttributeError, match=r"Call `reset\(\)`"):
+        metric.detection_box = []
+
+
+@pytest.mark.filterwarnings("error:.*beyond the maximum")
+@pytest.mark.parametrize("where", ["body", "early"])
+def test_a_subclass_may_turn_the_warning_off_as_in_torchmetrics(where):
+    class InBody(MeanAveragePrecision):
+        warn_on_many_detections = False
+
+    class Early(MeanAveragePrecision):
+        def __init__(self, **arguments):
+            self.warn_on_many_detections = False
+            super().__init__(**arguments)
+
+    metric = {"body": InBody, "early": Early}[where](max_detection_thresholds=[1])
+    found = {"boxes": [[0, 0, 9, 9]] * 2, "scores": [0.9, 0.8], "labels": [0, 0]}
+    metric.update([found], [found])
+    assert metric.compute()["mar_1"] == 0.5

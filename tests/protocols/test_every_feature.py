@@ -193,9 +193,12 @@ def test_an_empty_side_or_no_image_at_all(task, sides, metric):
         return [item | {key: item[key][:0] for key in rows} for item in images]
 
     assert report_of(emptied(sides[0]), sides[1], **task.arguments).scalars()["map"] == 0
-    for result in (computed(sides[0], emptied(sides[1]), **task.arguments), computed([], [], **task.arguments)):
-        assert list(result) == list(quietly(metric.compute))
-        assert result["map"] in ((0, -1) if metric.protocol == "nuscenes" else (-1,))
+    without_truth, without_images = (
+        computed(sides[0], emptied(sides[1]), **task.arguments),
+        computed([], [], **task.arguments),
+    )
+    assert list(without_truth) == list(without_images) == list(quietly(metric.compute))
+    assert (without_truth["map"], without_images["map"]) == (0 if metric.protocol == "nuscenes" else -1, -1)
 
 
 def test_log_to_in_a_trainer(task, sides, metric):

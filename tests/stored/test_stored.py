@@ -129,6 +129,13 @@ def test_loading_a_report_runs_no_code_and_names_other_files(write, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_not_loaded_as_a_report(tmp_path):
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(str(tmp_path / "module"))
+    with pytest.raises(ValueError, match="holds TorchScript"):
+        Report.load(tmp_path / "module")
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     metric = filled(*tied_scene(0))
     torch.save(metric.report().__getstate__() | {"format_version": 99}, tmp_path / "report")
