@@ -14,7 +14,9 @@ def absorb(edges: Edges, lanes: Lanes, matched: Edges, taken: Tensor, scores: Te
     The edges `matched` to single objects hold in the lanes `taken` `[M, W]`. `scores` `[R]` are those of the rows.
     """
     edges = first_choices(edges, lanes, len(scores))
-    by_row = taken.new_zeros(len(scores), taken.shape[1]).index_add_(0, matched.row, taken)
+    by_row = taken.new_zeros(len(scores), taken.shape[1]).scatter_add_(
+        0, matched.row.long()[:, None].expand_as(taken), taken
+    )
     absorbed = lanes.passed(lanes.level(edges.overlap)) & ~rows_at(by_row, edges.row)
     if not len(edges):
         return edges, absorbed, absorbed

@@ -90,15 +90,11 @@ class _ImageLabels:
 def _as_lists(image: np.ndarray, label: np.ndarray, is_positive: np.ndarray, image_count: int) -> dict[str, Column]:
     """From `[n]` each, the fields that a target's positive and negative labels would give."""
     order = np.argsort(image, kind="stable")
-    fields: dict[str, Column] = {}
-    for key, presence, sign in (
-        ("pos_category_ids", "lists_positives", True),
-        ("neg_category_ids", "lists_negatives", False),
-    ):
+    fields: dict[str, Column] = {"lists_labels": torch.ones(image_count, dtype=torch.bool)}
+    for key, sign in (("pos_category_ids", True), ("neg_category_ids", False)):
         rows = order[is_positive[order] == sign]
         counts = np.bincount(image[rows], minlength=image_count)
         fields[key] = Ragged(torch.from_numpy(label[rows]), torch.from_numpy(counts))
-        fields[presence] = torch.ones(image_count, dtype=torch.bool)
     return fields
 
 

@@ -76,13 +76,17 @@ class LabelList(Field):
 
 @dataclass(frozen=True)
 class Presence(Field):
-    """Whether each image has the field `subject`, even an empty one."""
+    """Whether each image has any of the fields `subjects`, even an empty one."""
 
     of: Literal["image"] = "image"
-    subject: str = ""
+    subjects: tuple[str, ...] = ()
 
     def read(self, side: Side, other: Side) -> Column:
-        return torch.from_numpy(np.array([value is not None for value in side.each_image(self.subject)], dtype=bool))
+        has = [False] * len(side.counts)
+        for key in self.subjects:
+            if not all(has):
+                has = [known or value is not None for known, value in zip(has, side.each_image(key), strict=True)]
+        return torch.from_numpy(np.array(has, dtype=bool))
 
 
 _COMMON = (

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_map.inputs.columns import join, on_host
+from lightning_map.inputs.columns import join
 
 #: One mapping for each image, or one for the whole batch.
 Images = Sequence[Any] | Mapping[str, Any]
@@ -22,6 +22,7 @@ _HINTS = {
 }
 # Where `torch.cat` brings mixed types to one of these, `join` would do no better.
 _WIDEST_TYPES = (torch.int64, torch.float64)
+_LABEL_TYPES = (torch.int64, torch.int32)
 _dtype_of = attrgetter("dtype")
 
 
@@ -79,13 +80,9 @@ class Side(ABC):
 
     def integers(self, key: str, values: Sequence[Any]) -> tuple[Tensor, list[int]]:
         """Each image's list of integers in `values`, joined, and the length of each."""
-        kinds = set(map(type, values))
-        if kinds == {Tensor}:
-            joined, counts = _join_plain(values)
-            if joined is not None and joined.dtype is torch.int64 and joined.ndim == 1:
-                return joined, counts
-        if kinds <= {list, tuple} and set(map(type, flat := list(chain.from_iterable(values)))) <= {int}:
-            return on_host(flat), list(map(len, values))
+        joined, counts = _join_plain(values)
+        if joined is not None and joined.dtype in _LABEL_TYPES and joined.ndim == 1:
+            return joined if joined.dtype is torch.int64 else joined.long(), counts
         tensors = [self.tensor(index, key, value) for index, value in enumerate(values)]
         for index, tensor in enumerate(tensors):
             if tensor.numel() and tensor.is_floating_point():
@@ -116,10 +113,11 @@ class PerImage(Side):
         self.image_keys = image_keys
         if images and isinstance(images[0], Tensor):  # which would take a key for an index
             self.required(0, "labels")
-        labels, counts = _join_plain(map(itemgetter("labels"), images))
-        if labels is None or labels.dtype is not torch.int64 or labels.ndim != 1:
-            labels, counts = self.integers("labels", [self.required(index, "labels") for index in range(len(images))])
-        self.labels, self.counts = labels, counts
+        try:
+            labels = list(map(itemgetter("labels"), images))
+        except (LookupError, TypeError):
+            labels = [self.required(index, "labels") for index in range(len(images))]
+        self.labels, self.counts = self.integers("labels", labels)
 
     def has(self, key: str) -> bool:
         return any(map(contains, self.images, repeat(key)))
@@ -227,6 +225,8 @@ def _join_plain(given: Iterable[Any]) -> tuple[Tensor | None, list[int]]:
     """The usual case, without a Python step for each image: the joined tensors, and each one's size."""
     try:
         values = list(given)
+        if not isinstance(values[0], Tensor):
+            return _join_on_host(values)
         joined = torch.cat(values)
         is_exact = joined.dtype in _WIDEST_TYPES or set(map(_dtype_of, values)) == {joined.dtype}
         if is_exact and not _is_wrapped(joined) and not joined.is_complex():
@@ -234,6 +234,19 @@ def _join_plain(given: Iterable[Any]) -> tuple[Tensor | None, list[int]]:
     except (LookupError, TypeError, ValueError, RuntimeError):
         pass  # the careful way will name the cause
     return None, []
+
+
+def _join_on_host(values: list[Any]) -> tuple[Tensor | None, list[int]]:
+    """The same for NumPy arrays, and for lists."""
+    kinds = set(map(type, values))
+    if kinds == {np.ndarray}:
+        joined = np.ascontiguousarray(np.concatenate(list(filter(len, values))))
+    elif kinds <= {list, tuple}:
+        joined = np.array(list(chain.from_iterable(values)) or np.empty(0, np.int64))
+    else:
+        return None, []
+    row_size = math.prod(joined.shape[1:])
+    return torch.from_numpy(joined) if joined.dtype.kind in "biuf" else None, [len(rows) * row_size for rows in values]
 
 
 def _is_wrapped(tensor: Tensor) -> bool:

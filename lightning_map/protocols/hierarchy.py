@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_map.inputs.image_ids import some_ids
 from lightning_map.inputs.instances import Instances, Objects
-from lightning_map.ops import constant, expand_ranges, indices_of, mask_of, rows_at
+from lightning_map.ops import constant, expand_ranges, indices_of, mask_of, number_labels, rows_at
 
 #: Pairs of a label and the label of one of its relatives.
 Relatives = tuple[tuple[int, int], ...]
@@ -78,7 +78,8 @@ def _listed_links(parents: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
 def with_relatives(objects: Objects, relatives: Relatives) -> tuple[Objects, Tensor]:
     """Each object, followed by a copy with the label of each of its relatives; and the row that each came from."""
     label, relative = _table(relatives, objects.label.device)
-    start, end = (torch.searchsorted(label, objects.label, right=right) for right in (False, True))
+    distinct, (number,) = number_labels(objects.label)
+    start, end = (rows_at(torch.searchsorted(label, distinct, right=right), number) for right in (False, True))
     row, link = expand_ranges(start, end - start + 1)
     is_copy = link > rows_at(start, row)
     labels = torch.where(is_copy, rows_at(relative, link), rows_at(objects.label, row))

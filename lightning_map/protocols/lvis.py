@@ -20,7 +20,7 @@ class FederatedLabels(Exclusion):
     fields = (
         LabelList("neg_category_ids"),
         LabelList("not_exhaustive_category_ids"),
-        Presence("lists_negatives", subject="neg_category_ids"),
+        Presence("lists_negatives", subjects=("neg_category_ids",)),
     )
 
     def dropped_ground_truth(self, instances: Instances, geometry: "Geometry") -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import reduce
+from operator import le
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,7 +12,7 @@ from lightning_map.inputs.columns import Column
 from lightning_map.inputs.fields import Field, LabelList, Presence
 from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Side
-from lightning_map.ops import is_among, moved, pair_keys
+from lightning_map.ops import compare, is_among, moved, pair_keys
 from lightning_map.protocols.base import ANY_SIZE, SIZES, Exclusion, Protocol
 from lightning_map.protocols.hierarchy import with_relatives
 from lightning_map.protocols.interpolation import INTERPOLATIONS
@@ -31,7 +32,8 @@ class GroupOf(Field):
 
     def read(self, side: Side, other: Side) -> Column | None:
         given = [side.column(key, (), self.default) for key in ("is_group_of", self.key) if side.has(key)]
-        return reduce(torch.logical_or, (moved(flags, given[0].device) > 0 for flags in given)) if given else None
+        masks = (moved(flags if flags.dtype is torch.bool else flags > 0, given[0].device) for flags in given)
+        return reduce(torch.logical_or, masks) if given else None
 
 
 class VerifiedLabels(Exclusion):
@@ -41,13 +43,11 @@ class VerifiedLabels(Exclusion):
         GroupOf("iscrowd", of="target", default=0),
         LabelList("pos_category_ids"),
         LabelList("neg_category_ids"),
-        Presence("lists_positives", subject="pos_category_ids"),
-        Presence("lists_negatives", subject="neg_category_ids"),
+        Presence("lists_labels", subjects=("pos_category_ids", "neg_category_ids")),
     )
 
     def dropped_detections(self, instances: Instances, geometry: "Geometry") -> Tensor:
-        has_lists = instances.image_fields["lists_positives"].bool() | instances.image_fields["lists_negatives"].bool()
-        instances.count_later("unverified", ~has_lists)
+        instances.count_later("unverified", ~instances.image_fields["lists_labels"].bool())
         ancestors = geometry.protocol.ancestors or ()
         kinds = (
             instances.detections,
@@ -56,12 +56,13 @@ class VerifiedLabels(Exclusion):
             with_relatives(instances.listed("neg_category_ids"), tuple(pair[::-1] for pair in ancestors))[0],
         )
         bound, (found, *verified) = pair_keys([(kind.image, kind.label) for kind in kinds], instances.image_count)
-        return ~is_among(found, verified, bound) | geometry.is_empty() | _is_too_low(instances.detections.score)
+        return ~is_among(found, verified, bound) | geometry.is_empty() | _is_too_low(instances)
 
 
-def _is_too_low(score: Tensor) -> Tensor:
-    """A NaN score, which is -inf by now, stays a false positive."""
-    return (score <= _LOWEST_SCORE) & score.isfinite()
+def _is_too_low(instances: Instances) -> Tensor:
+    score = instances.detections.score
+    is_low = compare(le, score, _LOWEST_SCORE)
+    return is_low & score.isfinite() if instances.has_nan_scores else is_low  # NaN, by now -inf, is a false positive
 
 
 OPEN_IMAGES = Protocol(
