@@ -23,24 +23,18 @@ def average_errors(ordering: Ordering, sweep: Sweep, errors: TruePositiveErrors)
     At each recall past the first tenth, an error is its mean over the true positives up to there. Those means are
     averaged in turn. It is 1 where no such recall is reached, and NaN where it does not apply.
     """
-    classes = ordering.classes
-    points = constant(_RECALLS.points, torch.float64, classes.device)
-    first = torch.searchsorted(sweep.tp_rows, sweep.starts)
-    first, found = first[:-1, None], first.diff()[:, None]
+    points = constant(_RECALLS.points, torch.float64, sweep.score.device)
+    bounds = torch.searchsorted(sweep.tp_rows, sweep.starts)
+    found = bounds.diff()[:, None]
     # `[K, H]`: each class's true positives, and then a spare one that has no score and no errors.
-    column = torch.arange(int(pad(found[:, 0], (0, 1)).max()) + 1, device=classes.device)
-    hit = (first + column).masked_fill_(column >= found, len(errors))
-    scores = pad(sweep.score.double().nan_to_num(), (0, 1), value=-math.inf)
+    column = torch.arange(int(pad(found[:, 0], (0, 1)).max()) + 1, device=points.device)
+    hit = (bounds[:-1, None] + column).masked_fill_(column >= found, len(errors))
     row = pad(sweep.tp_rows, (0, 1), value=len(sweep.score))[hit]
-
-    objects = sweep.ground_truth.double()[:, None]
-    tp = true_positives_within(points, objects)
-    following = torch.where(tp < found, row.gather(1, tp.long().minimum(found)), sweep.starts[1:, None])
-    before = scores[(following - 1).maximum(sweep.starts[:-1, None])]
-    cuts = along_step(before, torch.where(tp < found, scores[following], before), points, tp, found, objects)
-
+    scores = pad(sweep.score.double().nan_to_num(), (0, 1), value=-math.inf)
     means = _running_means(pad(sweep.in_order(errors.values).T, (0, 1), value=math.nan)[:, hit])
-    is_reached = (cuts != 0).flip(1).cumsum(1).flip(1) > 0
+
+    cuts = _scores_at_recalls(sweep, scores, row, found, points)
+    is_reached = (cuts != 0).flip(1).cumsum(1).flip(1) > 0  # up to the last score that is not 0
     is_counted = is_reached & (points > _RECALLS.floor) & (found > 0)
     averages = _at_scores(means, scores[row], found, cuts).masked_fill_(~is_counted, math.nan).nanmean(2)
     return averages.nan_to_num_(1.0, math.inf).where(_applies(ordering), math.nan)
@@ -60,6 +54,15 @@ def _applies(ordering: Ordering) -> Tensor:
     applies = [[names.get(label) not in error.undefined_for for label in labels] for error in protocol.errors]
     is_evaluated = protocol.preferred_index is not None
     return constant(applies, torch.bool, ordering.lanes.device) & ordering.has_ap(ordering.gt_counts)[0] & is_evaluated
+
+
+def _scores_at_recalls(sweep: Sweep, scores: Tensor, row: Tensor, found: Tensor, points: Tensor) -> Tensor:
+    """`[K, R]`, read as precision is. The `found` `[K, 1]` true positives are at `row` `[K, H]` of `scores`."""
+    objects = sweep.ground_truth.double()[:, None]
+    tp = true_positives_within(points, objects)
+    following = torch.where(tp < found, row.gather(1, tp.long().minimum(found)), sweep.starts[1:, None])
+    before = scores[(following - 1).maximum(sweep.starts[:-1, None])]
+    return along_step(before, torch.where(tp < found, scores[following], before), points, tp, found, objects)
 
 
 def _running_means(errors: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from lightning_map.engine.pairs import Edges
 from lightning_map.geometry import Geometry
 from lightning_map.geometry.base import DrawnAs
 from lightning_map.ops import rows_at
-from lightning_map.protocols.hierarchy import are_no_confusion
+from lightning_map.protocols.relatives import are_no_confusion
 from lightning_map.settings import Scoring
 
 

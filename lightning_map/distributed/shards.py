@@ -22,7 +22,7 @@ from lightning_map.inputs.instances import ImageRows, Instances
 from lightning_map.inputs.state import Share, State, check_complete
 from lightning_map.inputs.tags import Tags, join_tags, listed_tags, tags_at
 from lightning_map.ops import in_threads, moved, offsets, owners, ranges, rows_at, run_lengths
-from lightning_map.protocols.hierarchy import add_ancestors
+from lightning_map.protocols.relatives import add_ancestors
 from lightning_map.settings import Settings
 
 #: Dicts and dataclasses, with `ImageRows` for leaves.

@@ -1,17 +1,11 @@
-"""A hierarchy of classes, in which a dog is an animal too."""
+"""Read a hierarchy of classes, in which a dog is an animal too."""
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from lightning_map.inputs.image_ids import some_ids
-from lightning_map.inputs.instances import Instances, Objects
-from lightning_map.ops import constant, expand_ranges, indices_of, mask_of, number_labels, rows_at
 
 #: Pairs of a label and the label of one of its relatives.
 Relatives = tuple[tuple[int, int], ...]
@@ -24,14 +18,15 @@ def ancestors_in(hierarchy: object, class_names: Mapping[int, str]) -> Relatives
             "`class_hierarchy` must be Open Images' hierarchy as `json.load` gives it, or map each class to its "
             f"parents, got {type(hierarchy).__name__}"
         )
-    labels = {name.casefold(): label for label, name in class_names.items()}
-    labels |= {name: label for label, name in class_names.items()}
+    exact = {name: label for label, name in class_names.items()}
+    in_any_case = {name.casefold(): label for name, label in exact.items()}
+
+    def labelled(node: Any) -> Any:
+        return exact.get(node, in_any_case.get(node.casefold(), node)) if isinstance(node, str) else node
+
     parents: dict[Any, list[Any]] = {}
-    for link in links_in(hierarchy):
-        child, parent = (
-            labels.get(node, labels.get(str(node).casefold(), node)) if isinstance(node, str) else node for node in link
-        )
-        parents.setdefault(child, []).append(parent)
+    for child, parent in links_in(hierarchy):
+        parents.setdefault(labelled(child), []).append(labelled(parent))
 
     ancestors: dict[Any, set[Any]] = {}
     try:
@@ -73,35 +68,3 @@ def _listed_links(parents: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
                     f"`class_hierarchy` must map labels or names to their parents, got {child!r}: {given!r}"
                 )
             yield child, parent
-
-
-def with_relatives(objects: Objects, relatives: Relatives) -> tuple[Objects, Tensor]:
-    """Each object, followed by a copy with the label of each of its relatives; and the row that each came from."""
-    label, relative = _table(relatives, objects.label.device)
-    distinct, (number,) = number_labels(objects.label)
-    start, end = (rows_at(torch.searchsorted(label, distinct, right=right), number) for right in (False, True))
-    row, link = expand_ranges(start, end - start + 1)
-    is_copy = link > rows_at(start, row)
-    labels = torch.where(is_copy, rows_at(relative, link), rows_at(objects.label, row))
-    return Objects(rows_at(objects.image, row), labels), row
-
-
-def add_ancestors(instances: Instances, ancestors: Relatives) -> None:
-    """Make each ground truth one of every ancestor of its class too."""
-    objects, row = with_relatives(instances.ground_truth, ancestors)
-    instances.repeat_ground_truth(row, objects.label)
-
-
-def are_no_confusion(instances: Instances, ancestors: Relatives, detection: Tensor, gt: Tensor) -> Tensor:
-    """`[P]`: pairs of two classes that only the hierarchy brings together, such as "animal" on a dog."""
-    found, true = rows_at(instances.detections.label, detection), rows_at(instances.ground_truth.label, gt)
-    kinds, pair = with_relatives(Objects(gt, true), ancestors)
-    is_ancestor = mask_of(rows_at(pair, indices_of(kinds.label == rows_at(found, pair))), len(gt))
-    return (found != true) & (is_ancestor | rows_at(instances.is_repeated_gt, gt))
-
-
-@lru_cache(maxsize=8)
-def _table(relatives: Relatives, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ascending labels `[L]`, and after one spare row, the relative `[1 + L]` of each."""
-    labels, others = zip((0, 0), *sorted(relatives), strict=True)
-    return constant(labels[1:], torch.int64, device), constant(others, torch.int64, device)

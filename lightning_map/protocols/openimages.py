@@ -14,8 +14,8 @@ from lightning_map.inputs.instances import Instances
 from lightning_map.inputs.sides import Side
 from lightning_map.ops import compare, is_among, moved, pair_keys
 from lightning_map.protocols.base import ANY_SIZE, SIZES, Exclusion, Protocol
-from lightning_map.protocols.hierarchy import with_relatives
 from lightning_map.protocols.interpolation import INTERPOLATIONS
+from lightning_map.protocols.relatives import with_relatives
 
 if TYPE_CHECKING:
     from lightning_map.geometry import Geometry

@@ -369,3 +369,11 @@ def test_ranks_past_one_byte(cap, device):
     boxes = row_of_boxes(600)
     result = computed([image(boxes, scores=[0.5] * 600)], [image(boxes)], device, max_detection_thresholds=[254, cap])
     assert (float(result["mar_254"]), float(result[f"mar_{cap}"])) == pytest.approx((254 / 600, cap / 600))
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.tolist, lambda x: np.asfortranarray(x.numpy())])
+@pytest.mark.parametrize("seed", range(3))
+def test_arrays_and_lists_give_what_tensors_give(convert, seed):
+    sides = tied_scene(seed)
+    converted = [[{key: convert(value) for key, value in item.items()} for item in side] for side in sides]
+    assert_identical(computed(*converted), computed(*sides))
