@@ -55,12 +55,12 @@ class Side(ABC):
     def tensor(self, index: int, key: str, value: Any) -> Tensor:
         """A `value` that was given as a tensor, an array or a list, as a plain tensor."""
         try:
-            tensor = value.as_subclass(Tensor) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         except (TypeError, ValueError):
             self.refuse(index, key, f"must be a tensor of numbers, got {type(value).__name__}")
         if tensor.is_complex():
             self.refuse(index, key, f"must be real numbers, got {tensor.dtype}")
-        return tensor
+        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
     def shaped(self, index: int, key: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         """A `value` that must have this `shape`."""
