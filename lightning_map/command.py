@@ -69,7 +69,7 @@ class Command:
         self.run = SavedRun(
             request.truth, [request.predictions, *baselines], limit_advice=ON_THE_COMMAND_LINE, **options
         )
-        if request.gallery and next(iter(self.run.loaded.settings.geometries.values())).drawn_as is None:
+        if request.gallery and self.run.loaded.settings.first_geometry.drawn_as is None:
             raise ValueError(f"--gallery draws on images, and the shapes of {request.truth} cannot be drawn")
         if request.gallery and Path(request.gallery).resolve() in map(
             Path.resolve, self.run.loaded.image_paths.values()

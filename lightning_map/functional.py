@@ -109,7 +109,7 @@ def draw_mistakes(
         class_names=class_names,
         keypoint_sigmas=keypoint_sigmas,
     )
-    check_drawable(next(iter(settings.geometries.values())).drawn_as)
+    check_drawable(settings.first_geometry.drawn_as)
     state = _state_of([pred], [target], settings)
     examination = examine(Job(state, settings, CPU), None, confidence, iou)
     photo = as_photo(image)

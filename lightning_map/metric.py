@@ -45,7 +45,7 @@ def _argument(name: str, resolved: Callable[[Protocol], Sequence[Any]] | None = 
             return vars(metric)[name]
         settings = metric._settings
         if resolved:
-            return list(resolved(next(iter(settings.scoring.protocols.values()))))
+            return list(resolved(settings.scoring.first_protocol))
         return getattr(settings.layout if name == "box_format" else settings, name)
 
     def assign(metric: "MeanAveragePrecision", value: Any) -> None:

@@ -34,6 +34,11 @@ class Scoring:
     #: `None` unless results are to be broken down by frequency.
     class_frequencies: dict[int, str] | None
 
+    @property
+    def first_protocol(self) -> Protocol:
+        """That of the first IoU type."""
+        return next(iter(self.protocols.values()))
+
     def key_prefix(self, iou_type: str) -> str:
         """What result keys start with: the IoU type, where there are several."""
         return f"{iou_type}_" if len(self.protocols) > 1 else ""
@@ -114,6 +119,11 @@ class Settings:
             class_names,
             frequencies if protocol.by_frequency or self.class_frequencies is not None else None,
         )
+
+    @property
+    def first_geometry(self) -> type[Geometry]:
+        """That of the first IoU type."""
+        return next(iter(self.geometries.values()))
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the arguments, so that a pickle names no module that could move."""

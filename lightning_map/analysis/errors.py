@@ -19,10 +19,8 @@ from lightning_map.ops import (
     chunk_size,
     indices_of,
     mask_of,
-    offsets,
     order_by_descending,
     rows_at,
-    run_lengths,
     run_starts,
 )
 from lightning_map.protocols import Protocol
@@ -93,6 +91,10 @@ class Aims(ImageRows):
         detection, gt = detection - rows_at(instances.detection_starts, image), gt - rows_at(instances.gt_starts, image)
         return Aims(image, detection.int(), gt.int(), overlap.float())
 
+    def rows(self, starts: Tensor, gt_starts: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `between`, for tables in which each image begins at its `starts` and `gt_starts`."""
+        return rows_at(starts, self.image) + self.detection, rows_at(gt_starts, self.image) + self.gt
+
 
 def judge(assignment: Assignment, pooled: Assignment, pairs: Edges) -> tuple[Verdicts, GroundTruthVerdicts]:
     """Give every detection that is no true positive the first error type that applies.
@@ -146,11 +148,12 @@ def leave_out(
     beyond: Tensor, verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, images: int
 ) -> tuple[Verdicts, GroundTruthVerdicts]:
     """As if the detections `beyond` `[N]`, which are the least confident of their classes, had never been made."""
-    starts, gt_starts = (offsets(run_lengths(table.image, images)) for table in (verdicts, ground_truth))
+    starts, gt_starts = verdicts.starts(images), ground_truth.starts(images)
     is_lost = rows_at(pad(beyond, (0, 1)), rows_at(starts, ground_truth.image) + ground_truth.finder)
     kind, found_at = verdicts.kind.masked_fill(beyond, _LEFT_OUT), ground_truth.found_at.masked_fill(is_lost, math.nan)
-    aims = aims.filter(rows_at(kind, rows_at(starts, aims.image) + aims.detection) <= _LOCALIZATION)
-    aiming, aim = rows_at(starts, aims.image) + aims.detection, rows_at(gt_starts, aims.image) + aims.gt
+    aiming, aim = aims.rows(starts, gt_starts)
+    may_repair = indices_of(rows_at(kind, aiming) <= _LOCALIZATION)
+    aiming, aim = rows_at(aiming, may_repair), rows_at(aim, may_repair)
     repairable, missed = _repairable_and_missed(verdicts.score, aiming, aim, ground_truth.counted & found_at.isnan())
     return (
         replace(verdicts, kind=kind, counted=verdicts.counted & ~beyond, repairable=repairable),
@@ -196,10 +199,9 @@ def error_counts(verdicts: Verdicts, ground_truth: GroundTruthVerdicts) -> dict[
 
 def repairs(verdicts: Verdicts, ground_truth: GroundTruthVerdicts, aims: Aims, images: int) -> Verdicts:
     """The repairable detections, in their order, each with the label of the ground truth that it aims at."""
-    starts, gt_starts = (offsets(run_lengths(table.image, images)) for table in (verdicts, ground_truth))
-    aims = aims.filter(rows_at(verdicts.repairable, rows_at(starts, aims.image) + aims.detection))
-    repaired = verdicts.at(rows_at(starts, aims.image) + aims.detection)
-    return replace(repaired, label=rows_at(ground_truth.label, rows_at(gt_starts, aims.image) + aims.gt))
+    aiming, aim = aims.rows(verdicts.starts(images), ground_truth.starts(images))
+    repaired = indices_of(rows_at(verdicts.repairable, aiming))
+    return replace(verdicts.at(rows_at(aiming, repaired)), label=rows_at(ground_truth.label, rows_at(aim, repaired)))
 
 
 def error_costs(

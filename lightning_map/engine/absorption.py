@@ -5,7 +5,7 @@ from torch import Tensor
 from lightning_map.engine.lanes import Lanes
 from lightning_map.engine.matching import first_choices
 from lightning_map.engine.pairs import Edges
-from lightning_map.ops import earlier_bits, rows_at
+from lightning_map.ops import earlier_bits, rows_at, run_positions
 
 
 def absorb(edges: Edges, lanes: Lanes, matched: Edges, taken: Tensor, scores: Tensor) -> tuple[Edges, Tensor, Tensor]:
@@ -20,5 +20,5 @@ def absorb(edges: Edges, lanes: Lanes, matched: Edges, taken: Tensor, scores: Te
     absorbed = lanes.passed(lanes.level(edges.overlap)) & ~rows_at(by_row, edges.row)
     if not len(edges):
         return edges, absorbed, absorbed
-    first = absorbed & ~earlier_bits(absorbed.T, edges.gt, int(edges.gt.bincount().max())).T
+    first = absorbed & ~earlier_bits(absorbed.T, edges.gt, int(run_positions(edges.gt).max()) + 1).T
     return edges, absorbed, first * (rows_at(scores, edges.row) > 0)[:, None]  # the reference takes 0 for no detection

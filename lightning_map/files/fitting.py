@@ -36,18 +36,15 @@ def fit_settings(settings: Settings, ground_truth: Annotations, options: FileOpt
             refuse(path, f"has segments in time, for which {unfit[0]} makes no sense")
         changes["box_format"] = SEGMENTS
     elif settings.layout.box_format == SEGMENTS:
-        refuse(path, f"has shapes in images, but the protocol {rules_of(settings).name!r} is for segments in time")
+        name = settings.scoring.first_protocol.name
+        refuse(path, f"has shapes in images, but the protocol {name!r} is for segments in time")
     settings = replace(settings, **changes)  # type: ignore[arg-type]
     if of_open_images and not takes_image_labels(settings.layout):
-        raise ValueError(f"{of_open_images[0]} needs --protocol openimages, not {rules_of(settings).name!r}")
+        name = settings.scoring.first_protocol.name
+        raise ValueError(f"{of_open_images[0]} needs --protocol openimages, not {name!r}")
     return settings
 
 
 def _given(options: FileOptions, names: tuple[str, ...]) -> list[str]:
     """As the command spells them."""
     return [f"--{name.replace('_', '-')}" for name in names if getattr(options, name) is not None]
-
-
-def rules_of(settings: Settings) -> Protocol:
-    """Those of the first IoU type."""
-    return next(iter(settings.scoring.protocols.values()))

@@ -15,7 +15,7 @@ from lightning_map.files.annotations import Annotations, ImageInfo, envelopes, r
 from lightning_map.files.classes import Evidence, join_classes, warn_of_misspelt_classes
 from lightning_map.files.cleaning import check_ground_truth, load_as_yolo_does
 from lightning_map.files.descriptions import describe_classes
-from lightning_map.files.fitting import SEGMENTS, fit_settings, rules_of
+from lightning_map.files.fitting import SEGMENTS, fit_settings
 from lightning_map.files.images import distinct_names, has_integer_ids, join_images
 from lightning_map.files.open_images import OpenImages
 from lightning_map.files.options import AnyPath, FileOptions
@@ -66,11 +66,11 @@ def load(
 ) -> Loaded:
     """The returned settings add what the files say. With `by_file`, the ground truth chooses the protocol."""
     try:
-        if rules_of(settings).arithmetic == "yolo":
+        if settings.scoring.first_protocol.arithmetic == "yolo":
             settings = _with_yolo_sigmas(settings, Path(truth))
         ground_truth = read_ground_truth(Path(truth), options, settings.layout)
         settings = fit_settings(settings, ground_truth, options, by_file)
-        rules, open_images = rules_of(settings), OpenImages(ground_truth, options)
+        rules, open_images = settings.scoring.first_protocol, OpenImages(ground_truth, options)
         sides = [read_predictions(Path(path), options, settings.layout, ground_truth) for path in predictions]
         renamed = describe_classes([ground_truth, *sides], Path(options.names)) if options.names else {}
         if ground_truth.has_segments:
@@ -159,9 +159,7 @@ def _sample(
     sampled[: -1 : len(ground_truth.image) // _EVIDENCE_OBJECTS + 1] = True
     true, found = (np.flatnonzero(sampled[objects.image]) for objects in (ground_truth, side))
     found = np.sort(found[np.argsort(-side.columns["scores"][found], kind="stable")[: 5 * len(true)]])
-    plain = Settings(
-        settings.layout.box_format, next(iter(settings.geometries.values())), keypoint_sigmas=settings.keypoint_sigmas
-    )
+    plain = Settings(settings.layout.box_format, settings.first_geometry, keypoint_sigmas=settings.keypoint_sigmas)
     return _state(ground_truth, side, images, plain.layout, {}, (found, true)), plain
 
 

@@ -58,12 +58,13 @@ def read_run_lengths(masks: Sequence[Mapping[str, Any]], sizes: Sequence[tuple[i
         raise RunLengthError(index, f"has run lengths that do not fill its size {list(sizes[index])}")
 
     # Runs alternate, starting with the pixels that are not set.
-    mask = owners(counts // 2)
-    run = repeat_each(bounds[:-1] + 1 - 2 * offsets(counts // 2)[:-1], counts // 2)
+    set_runs = counts // 2
+    mask, run = owners(set_runs), repeat_each(bounds[:-1] + 1 - 2 * offsets(set_runs)[:-1], set_runs)
     run += torch.arange(0, 2 * len(run), 2, device=run.device)
     start, length = rows_at(pixels_before, run).sub_(rows_at(first_pixel, mask)), rows_at(lengths, run)
     if not length.all():
-        mask, start, length = (rows_at(column, indices_of(length)) for column in (mask, start, length))
+        filled = indices_of(length)
+        mask, start, length = (rows_at(column, filled) for column in (mask, start, length))
     return from_runs(mask, start, length.add_(start), size)
 
 

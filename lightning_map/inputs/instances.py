@@ -15,7 +15,7 @@ from lightning_map.inputs.fields import Field
 from lightning_map.inputs.padding import may_have_padding, real_rows
 from lightning_map.inputs.sides import filled
 from lightning_map.inputs.state import State
-from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at, run_starts
+from lightning_map.ops import Table, moved, offsets, owners, read_numbers, rows_at, run_lengths, run_starts
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class ImageRows(Table):
     """A table whose rows each belong to an image. `image`, its int32 position, ascends."""
 
     image: Tensor
+
+    def starts(self, images: int) -> Tensor:
+        """`[images + 1]`: where each image's rows begin."""
+        return offsets(run_lengths(self.image, images))
 
 
 @dataclass(frozen=True)

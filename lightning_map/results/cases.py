@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_map.analysis.errors import ERROR_TYPES, Aims, repairs
+from lightning_map.analysis.errors import ERROR_TYPES, repairs
 from lightning_map.analysis.examination import Examination
 from lightning_map.analysis.exhibits import Shapes
 from lightning_map.analysis.single_costs import single_costs
@@ -16,8 +16,8 @@ from lightning_map.geometry.box_inputs import NORMALISED_REACH
 from lightning_map.geometry.corners import corners_of
 from lightning_map.geometry.rotated import polygons_of
 from lightning_map.geometry.strips import to_dense
-from lightning_map.inputs.instances import ImageRows, shown_scores
-from lightning_map.ops import indices_of, offsets
+from lightning_map.inputs.instances import shown_scores
+from lightning_map.ops import indices_of
 
 _Tree = TypeVar("_Tree")
 _NONE = -1
@@ -52,7 +52,9 @@ class Cases:
         self.image_ids: list[int | str] = examination.image_ids.tolist()
         self.by_distance = examination.scoring.protocols[examination.iou_type].by_distance
         self._exhibits = self._mistakes.exhibits
-        self._starts, self._gt_starts = self._image_starts(self.detections), self._image_starts(self.ground_truth)
+        self._starts, self._gt_starts = (
+            side.starts(len(self.image_ids)) for side in (self.detections, self.ground_truth)
+        )
 
     def errors(self, kind: str | None, count: int | None, standing_out: bool = False) -> list[Case]:
         kinds, detection, gt, overlap, cost = self._errors
@@ -67,7 +69,7 @@ class Cases:
         found = self._mistakes.suspects
         found = found if kind is None else found.filter(found.kind == SUSPECT_TYPES.index(kind))
         found = found.at(found.suspicion.argsort(descending=True, stable=True)[:count])
-        detection, gt = self._rows_of(found)
+        detection, gt = found.rows(self._starts, self._gt_starts)
         gt = gt.masked_fill(found.kind == SUSPECT_TYPES.index("missing"), _NONE)
         return self._cases(SUSPECT_TYPES, found.kind, detection, gt, found.overlap, "suspicion", found.suspicion)
 
@@ -112,7 +114,7 @@ class Cases:
     def _errors(self) -> tuple[Tensor, ...]:
         """Every error's type, detection, ground truth, overlap and cost; by descending cost, and then score."""
         verdicts, aims = self.detections, self._mistakes.aims
-        aiming, aimed_at = self._rows_of(aims)
+        aiming, aimed_at = aims.rows(self._starts, self._gt_starts)
         gt = torch.full_like(verdicts.label, _NONE).index_put_((aiming,), aimed_at)
         overlap = aims.overlap.new_zeros(len(verdicts)).index_put_((aiming,), aims.overlap)
         repaired = repairs(verdicts, self.ground_truth, aims, len(self.image_ids))
@@ -165,12 +167,6 @@ class Cases:
             }
             cases.append(Case(shown, image, row, gt_row))
         return cases
-
-    def _image_starts(self, table: ImageRows) -> Tensor:
-        return offsets(table.image.bincount(minlength=len(self.image_ids)))
-
-    def _rows_of(self, aims: Aims) -> tuple[Tensor, Tensor]:
-        return self._starts[aims.image] + aims.detection, self._gt_starts[aims.image] + aims.gt
 
 
 def _picked(rows: Tensor, *columns: Tensor) -> list[tuple[Any, ...]]:
