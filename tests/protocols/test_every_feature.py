@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from lightning_fabric import Fabric
+from lightning_fabric.loggers import CSVLogger
 
 from lightning_map import MeanAveragePrecision, Report
 from lightning_map.engine import candidates
@@ -16,7 +18,7 @@ from lightning_map.inputs.blocks import blocks_of
 from lightning_map.ops import CPU
 from tests.support import detectors
 from tests.support.ranks import own_device, ranks  # noqa: F401
-from tests.support.scenes import assert_identical, computed, filled, quietly, whole_batch
+from tests.support.scenes import assert_identical, computed, filled, quietly, to_device, whole_batch
 from tests.support.shape_checks import assert_ap, assert_task, report_of
 from tests.support.shape_scenes import TASKS, fixed_ap_scene
 
@@ -59,17 +61,26 @@ def test_on_each_device(task, sides, metric, device):
     assert quietly(there.diagnose).error_counts == quietly(metric.diagnose).error_counts
 
 
-def test_whole_padded_batches(task, sides, metric):
+def test_log_to_with_slices_on_each_device(task, sides, metric, device, tmp_path):
+    fabric = Fabric(accelerator="cpu", loggers=CSVLogger(tmp_path))
+    there = filled(*sides, device, **task.arguments)
+    report, expected = quietly(there.log_to, fabric, per_class=True, slices=True), quietly(metric.report)
+    assert report.scalars() == pytest.approx(expected.scalars(), nan_ok=True)
+    for value, sliced in expected.slices("third").items():
+        assert report.slices("third")[value].scalars() == pytest.approx(sliced.scalars(), nan_ok=True)
+
+
+def test_whole_padded_batches(task, sides, device):
     def whole(images):
         """The ego and the racks belong to the sample, not to its rows."""
         own = {key: [item[key] for item in images] for key in ("ego_position", "bicycle_racks") if key in images[0]}
         own |= {"ego_position": torch.stack(own["ego_position"])} if own else {}
         return whole_batch([{key: item[key] for key in item if key not in own} for item in images]) | own
 
-    batched = MeanAveragePrecision(**task.arguments)
+    batched = MeanAveragePrecision(**task.arguments).to(device)
     for images in (range(5), range(5, IMAGES)):
-        batched.update(*map(whole, some(sides, images)))
-    assert everything(batched) == everything(metric)
+        batched.update(*(whole(to_device(side, device)) for side in some(sides, images)))
+    assert everything(batched) == everything(filled(*sides, device, **task.arguments))
 
 
 def test_crowded_images_through_the_filter_in_blocks_and_on_threads(task, monkeypatch, request):
